@@ -70,7 +70,9 @@ def test_a_dump_carries_on_from_its_own_time_in_its_own_zones(tmp_path, dump):
     assert outcome.cost.extras.disks == pytest.approx(node_hours * (WITH_ITS_DISK - 0.096), rel=1e-2)
     assert (outcome.evictions, outcome.time_pending.pods, outcome.violations) == (0, 1, [])
     assert [(x.second // 60, x.zone[:-1]) for x in moments(outcome, "launch")] == [(10, "eu-west-1")]
-    assert [warning[:34] for warning in outcome.warnings] == ["the zones are taken from the input"]
+    namesake, zones = outcome.warnings
+    assert namesake.endswith("left out: Service.serving.knative.dev x")
+    assert zones.startswith("the zones are taken from the input")
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,7 @@ def test_without_a_pool_pods_wait_and_say_why(tmp_path):
         ([m.node_class(), m.pool(limits={"cpu": "0"}), ec2_pool("other")], 1, "as if it referred to a KWOKNodeClass"),
         ([ec2_pool("default", m.among("karpenter.k8s.aws/placement-group-id", "pg-1"))], 1, "lacks these labels"),
         ([ec2_pool("default", m.among("eks.amazonaws.com/instance-category", "c"))], 1, "lacks these labels"),
-        ([ec2_pool(), {"apiVersion": "batch/v1", "kind": "CronJob"}], 1, "left out: 1 CronJob"),
+        ([ec2_pool(), {"apiVersion": "v1", "kind": "ResourceQuota"}], 1, "left out: ResourceQuota"),
     ],
 )
 def test_what_is_assumed_is_said(tmp_path, objects, launches, words):

@@ -170,3 +170,51 @@ def buffer(name, *, deployment=None, **spec):
         "metadata": {"name": name, "namespace": "default"},
         "spec": (ref if deployment else {"podTemplateRef": {"name": name}}) | spec,
     }
+
+
+def custom(api_version, kind, name, **spec):
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+def rollout(name, replicas, cpu="100m", **options):
+    return deployment(name, replicas, cpu, **options) | {"apiVersion": "argoproj.io/v1alpha1", "kind": "Rollout"}
+
+
+def hpa(name, least, most=100, kind="Deployment"):
+    spec = {"scaleTargetRef": {"kind": kind, "name": name}, "minReplicas": least, "maxReplicas": most}
+    return custom("autoscaling/v2", "HorizontalPodAutoscaler", name, **spec)
+
+
+def scaled_object(name, *triggers, **spec):
+    triggers = list(triggers) or [{"type": "kafka"}]
+    return custom("keda.sh/v1alpha1", "ScaledObject", name, scaleTargetRef={"name": name}, triggers=triggers, **spec)
+
+
+def cron_trigger(start, end, replicas, zone="UTC"):
+    return {
+        "type": "cron",
+        "metadata": {"start": start, "end": end, "timezone": zone, "desiredReplicas": str(replicas)},
+    }
+
+
+def cron_job(name, schedule, of=None, **spec):
+    """`of` is the Job that it makes."""
+    template = {"spec": (of or job(name, run_time="1m"))["spec"]}
+    return custom("batch/v1", "CronJob", name, schedule=schedule, jobTemplate=template, **spec)
+
+
+def limit_range(name="limits", type="Container", **rule):
+    return custom("v1", "LimitRange", name, limits=[{"type": type, **rule}])
+
+
+def runtime_class(name, **fields):
+    return {
+        "apiVersion": "node.k8s.io/v1",
+        "kind": "RuntimeClass",
+        "metadata": {"name": name},
+        "handler": name,
+    } | fields
+
+
+def service(name, **selector):
+    return custom("v1", "Service", name, selector=selector or {"app": name})

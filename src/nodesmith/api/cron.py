@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
+
+from nodesmith.api.core.duration import parse_duration
 
 _MACROS = {
     "@yearly": "0 0 1 1 *",
@@ -61,11 +64,45 @@ class CronSchedule:
         start = moment.astimezone(zone).date()
         for offset in range(_LONGEST_GAP_DAYS):
             if self._fires_on(day := start + timedelta(days=offset * direction)):
-                yield from sorted(datetime.combine(day, at, zone).astimezone(UTC) for at in self.times)[::direction]
+                yield from _moments(day, self.times, zone)[::direction]
 
     def _fires_on(self, day: date) -> bool:
         matches = (day.day in self.days, day.isoweekday() % 7 in self.weekdays)
         return day.month in self.months and (any(matches) if self.either_day else all(matches))
+
+
+@lru_cache(maxsize=256)
+def _moments(day: date, times: tuple[time, ...], zone: tzinfo) -> list[datetime]:
+    return sorted(datetime.combine(day, at, zone).astimezone(UTC) for at in times)
+
+
+class ZonedSchedule(NamedTuple):
+    """A workload's schedule, with its time zone."""
+
+    fires: CronSchedule | timedelta
+    zone: tzinfo
+
+    def next_after(self, moment: datetime) -> datetime | None:
+        return moment + self.fires if isinstance(self.fires, timedelta) else self.fires.next_after(moment, self.zone)
+
+    def last_by(self, moment: datetime) -> datetime | None:
+        return None if isinstance(self.fires, timedelta) else self.fires.last_by(moment, self.zone)
+
+
+def parse_zoned(text: str, zone: str) -> ZonedSchedule:
+    """Parses a schedule that may also be `@every DURATION`, or begin with its zone. Raises ValueError."""
+    if prefixed := re.fullmatch(r"\s*(?:CRON_)?TZ=(\S+)\s+(.*)", text):
+        zone, text = prefixed.groups()
+    if text.startswith("@every "):
+        return ZonedSchedule(max(parse_duration(text.removeprefix("@every ")), timedelta(seconds=1)), UTC)
+    return ZonedSchedule(parse_schedule(text), parse_time_zone(zone) if zone else UTC)
+
+
+def parse_time_zone(text: str) -> tzinfo:
+    try:
+        return ZoneInfo(text)
+    except (LookupError, ValueError, OSError):
+        raise ValueError(f"{text!r} is not a time zone, such as Europe/Berlin") from None
 
 
 @lru_cache(maxsize=256)

@@ -6,7 +6,10 @@ from typing import Generic, TypeVar
 from nodesmith.api import pause
 from nodesmith.api.buffer import CapacityBuffer, PodTemplateObject, Scalable
 from nodesmith.api.core import workloads
+from nodesmith.api.core.autoscalers import Autoscaler, HorizontalPodAutoscaler, ScaledObject
+from nodesmith.api.core.cron_jobs import CronJob
 from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pod_defaults import LimitRange, RuntimeClass
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.storage import CsiNode, PersistentVolume, PersistentVolumeClaim, StorageClass, VolumeAttachment
 from nodesmith.api.karpenter import KwokNodeClass, NodeClaim, NodeClassRef, NodePool
@@ -97,6 +100,14 @@ REPLICA_SET = Kind("apps/v1", "ReplicaSet", "replicasets", workloads.ReplicaSet,
 STATEFUL_SET = Kind("apps/v1", "StatefulSet", "statefulsets", workloads.StatefulSet, namespaced=True)
 SERVICE = Kind("v1", "Service", "services", workloads.Service, namespaced=True)
 PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", workloads.PriorityClass)
+CRON_JOB = Kind("batch/v1", "CronJob", "cronjobs", CronJob, namespaced=True)
+LIMIT_RANGE = Kind("v1", "LimitRange", "limitranges", LimitRange, namespaced=True)
+RUNTIME_CLASS = Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses", RuntimeClass)
+HPA = Kind(
+    "autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers", HorizontalPodAutoscaler, namespaced=True
+)
+SCALED_OBJECT = Kind("keda.sh/v1alpha1", "ScaledObject", "scaledobjects", ScaledObject, namespaced=True)
+AUTOSCALERS: tuple[Kind[Autoscaler], ...] = (HPA, SCALED_OBJECT)
 KNOWN: tuple[Kind[Object], ...] = (
     *WATCHED,
     EVENT,
@@ -109,4 +120,8 @@ KNOWN: tuple[Kind[Object], ...] = (
     STATEFUL_SET,
     SERVICE,
     PRIORITY_CLASS,
+    CRON_JOB,
+    LIMIT_RANGE,
+    RUNTIME_CLASS,
+    *AUTOSCALERS,
 )

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from datetime import UTC, timedelta, tzinfo
 from functools import lru_cache, partial
 from typing import Any
-from zoneinfo import ZoneInfo
 
 from nodesmith.api import keys
 from nodesmith.api.core.duration import NEVER, parse_duration, parse_time_limit
+from nodesmith.api.cron import parse_time_zone
 from nodesmith.api.karpenter import NodePool
 
 ROLLBACK, FORCE = "Rollback", "Force"
@@ -82,13 +82,6 @@ def _dollars(text: str) -> float:
     return amount
 
 
-def _time_zone(text: str) -> tzinfo:
-    try:
-        return ZoneInfo(text)
-    except (LookupError, ValueError, OSError):
-        raise ValueError(f"{text!r} is not a time zone, such as Europe/Berlin") from None
-
-
 _flag = partial(_one_of, {"true": True, "false": False})
 _PARSERS: dict[str, Callable[[str], object]] = {
     "initialize-timeout": _positive_duration,
@@ -104,7 +97,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "roll-ramp": _flag,
     "expiry-grace": _positive_duration,
     "drift-on-daemonsets": _flag,
-    "time-zone": _time_zone,
+    "time-zone": parse_time_zone,
     "least-saving": _dollars,
     "hourly-limit": _dollars,
     "eviction-price": _dollars,

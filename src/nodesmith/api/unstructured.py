@@ -1,6 +1,6 @@
 """Objects as plain JSON. Versions of an object share their unchanged parts, so none is ever edited in place."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -26,6 +26,11 @@ def mapping_at(body: Json, path: Iterable[str | int]) -> Json:
     for step in path:
         value = value[step] if isinstance(step, int) else value.get(step) if isinstance(value, dict) else None
     return value if isinstance(value, dict) else {}
+
+
+def nested(path: Sequence[str], value: Json) -> Json:
+    """Returns the merge patch that has the value at the path."""
+    return {path[0]: nested(path[1:], value)} if path else value
 
 
 def over_the_wire(body: Json) -> Json:

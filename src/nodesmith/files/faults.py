@@ -27,6 +27,7 @@ class ManifestError(InputError):
     """What is wrong with one object."""
 
     def __init__(self, manifest: Manifest, path: tuple[Step, ...], problem: str) -> None:
+        manifest, path = manifest.as_written(path)
         field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
         super().__init__(": ".join(filter(None, (manifest.describe(*path), field, problem))))
         self.manifest, self.path, self.problem = manifest, path, problem

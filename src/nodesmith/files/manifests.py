@@ -1,7 +1,7 @@
 """Kubernetes objects from the files, folders and standard input that `kubectl -f` takes."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,13 +14,15 @@ from nodesmith.api.meta import Json
 from nodesmith.files.documents import Document, ParseError, Step
 from nodesmith.files.errors import InputError
 from nodesmith.files.json_reader import read_json, read_piece
-from nodesmith.files.streams import STDIN, InputStream, files_of, opened
+from nodesmith.files.repositories import unrendered
+from nodesmith.files.streams import STDIN, FoundFile, InputStream, files_of, opened
 from nodesmith.files.yaml_documents import read_yaml
 
 LARGE_BYTES = 16 * 2**20
 """From this size on, JSON is read a piece at a time."""
 MAX_WHOLE_BYTES = 2**30
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
+_OF_OBJECTS = {"apiVersion", "kind", "spec"}
 _TEMPLATED = re.compile(r"\{\{-? *(\$?\.[A-Z]|include |template )")
 _RENDER = "if this is a Helm template, render it first with `helm template`"
 _NOT_DESCRIBE = "this looks like the output of `kubectl describe`; use `kubectl get -o yaml`"
@@ -76,6 +78,10 @@ class Manifest:
         place = f"{self.file}:{line}" if (line := self.line_of(*path)) else self.file
         return f"{place}: {self.kind} {self.name}".rstrip()
 
+    def as_written(self, path: tuple[Step, ...]) -> tuple["Manifest", tuple[Step, ...]]:
+        """Returns the object and the field to name in a message about one of its fields."""
+        return self, path
+
     def nested(self, value: Any, *path: Step) -> list["Manifest"]:
         """Returns the objects in `value`, which this manifest holds at that path. Raises InputError."""
         return list(_objects(value, self.file, self._document, (*self._path, *path)))
@@ -91,10 +97,19 @@ def read_manifests(paths: Sequence[str | Path]) -> list[Manifest]:
     return [obj if isinstance(obj, Manifest) else manifest_of_pod(obj, file) for file, obj in read_objects(paths)]
 
 
-def read_objects(paths: Sequence[str | Path]) -> Iterator[tuple[str, Manifest | Pod]]:
-    """Yields each object with its file's name. A large JSON dump gives its pods in their typed form."""
-    empty = True
-    for file in files_of(paths):
+def read_objects(
+    paths: Sequence[str | Path], skip: Callable[[str, str], None] | None = None
+) -> Iterator[tuple[str, Manifest | Pod]]:
+    """Yields each object with its file's name. A large JSON dump gives its pods in their typed form.
+
+    With `skip`, a folder may hold other things too. It is given the name of each such file, and the reason.
+    """
+    empty, files = True, list(files_of(paths))
+    left_out = unrendered(files) if skip else {}
+    for file in files:
+        if skip and file in left_out:
+            skip(file, left_out[file])
+            continue
         with opened(file) as stream:
             head = stream.read(LARGE_BYTES)
             if len(head) == LARGE_BYTES and _JSON_START.match(head):
@@ -104,7 +119,9 @@ def read_objects(paths: Sequence[str | Path]) -> Iterator[tuple[str, Manifest | 
             stream.limit(MAX_WHOLE_BYTES, " for a file that is not JSON in UTF-8; `kubectl get -o json` writes that")
             documents = _documents(stream.name, b"".join((head, *iter(partial(stream.read, LARGE_BYTES), b""))))
         for document in documents:
-            if document.value is not None:
+            if skip and isinstance(file, FoundFile) and _is_something_else(document.value):
+                skip(file, "these hold something other than Kubernetes objects, which is left out")
+            elif document.value is not None:
                 empty = False
                 yield from ((stream.name, found) for found in _objects(document.value, stream.name, document, ()))
     if paths and empty:
@@ -172,6 +189,13 @@ def _with_implied(item: Any, holder: Json) -> Any:
     if not isinstance(item, dict) or kind.removesuffix("List") in ("", kind):
         return item
     return {"apiVersion": holder.get("apiVersion"), "kind": kind.removesuffix("List")} | item
+
+
+def _is_something_else(value: Any) -> bool:
+    """Whether it is, say, a chart's values or an IAM policy, as opposed to an object that lacks a field."""
+    if not isinstance(value, dict):
+        return value is not None
+    return not ({"apiVersion", "kind"} <= value.keys() or ("metadata" in value and value.keys() & _OF_OBJECTS))
 
 
 def _is_list(value: Json) -> bool:

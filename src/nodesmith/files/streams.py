@@ -19,6 +19,12 @@ _SUFFIXES = (".json", ".yaml", ".yml", ".jsonl")
 _GZIP_MARK = b"\x1f\x8b"
 
 
+class FoundFile(str):
+    """The name of a file that was found in a folder, and so may not be meant as input."""
+
+    folder: str
+
+
 class InputStream:
     """A file's bytes, unpacked."""
 
@@ -64,7 +70,7 @@ def rereadable(paths: Sequence[str | Path]) -> list[str]:
 def files_of(paths: Sequence[str | Path], *, recursive: bool = False) -> Iterator[str]:
     """Yields the files that the paths name. As in kubectl, commas may join paths. Raises InputError."""
     for path in paths:
-        if isinstance(path, CapturedFile):
+        if isinstance(path, CapturedFile | FoundFile):
             yield path
             continue
         given = str(path)
@@ -102,10 +108,12 @@ def _explained(name: str) -> Iterator[None]:
         raise InputError(f"{error.filename or name}: {error.strerror}") from error
 
 
-def _files_in(folder: Path, recursive: bool) -> list[str]:
+def _files_in(folder: Path, recursive: bool) -> list[FoundFile]:
     entries = folder.rglob("*") if recursive else folder.iterdir()
     wanted = (file for file in entries if file.name.removesuffix(".gz").endswith(_SUFFIXES))
-    if not (files := sorted(str(file) for file in wanted if not file.is_dir())):
+    if not (files := sorted(FoundFile(file) for file in wanted if not file.is_dir())):
         hint = "" if recursive else "; -R reads subfolders too"
         raise InputError(f"{folder}: the folder has no {', '.join(_SUFFIXES)} file{hint}")
+    for file in files:
+        file.folder = str(folder)
     return files

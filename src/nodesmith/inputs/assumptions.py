@@ -16,6 +16,7 @@ from nodesmith.api.meta import ConditionedStatus, Json, Object
 from nodesmith.api.reasons import some
 from nodesmith.inputs.items import InputObject, Warn, check_time, of_kind, ready_class
 from nodesmith.inputs.objects import SYSTEM_PRIORITY_CLASSES, default_storage_class
+from nodesmith.inputs.stand_ins import StandIn
 
 _ASSUMED_STORAGE = "assumed-default"
 _SHARED = {"ReadWriteMany", "ReadOnlyMany"}
@@ -111,11 +112,14 @@ def _ephemeral_class_names(item: InputObject) -> Iterator[str | None]:
 
 
 def _volume_claims(items: Sequence[InputObject]) -> Iterator[InputObject]:
-    if _keys(items, kinds.VOLUME_CLAIM):
-        return
+    given = _keys(items, kinds.VOLUME_CLAIM)
     for item, spec in pod_specs(items):
+        if given and not isinstance(item.manifest, StandIn):  # whose operator may make its claims
+            continue
         for source in filter(None, (volume.persistent_volume_claim for volume in spec.volumes)):
             namespace = item.key.partition("/")[0]
+            if f"{namespace}/{source.claim_name}" in given:
+                continue
             done = {"pv.kubernetes.io/bind-completed": "yes"}
             meta = {"name": source.claim_name, "namespace": namespace, "annotations": done}
             body = {"metadata": meta, "spec": {"volumeName": f"{namespace}.{source.claim_name}"}}

@@ -5,13 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from msgspec import structs
+
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.quantity import CPU, MEMORY, Resources, parse_resources
-from nodesmith.api.core.selectors import Requirement
-from nodesmith.api.karpenter import NodeClaim, NodeClass
+from nodesmith.api.core.selectors import Requirement, equalities
+from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.reasons import some
+from nodesmith.api.unstructured import over_the_wire
 from nodesmith.cluster.catalogue import InstanceSurcharges, InstanceType, Offering, OfferingKey, canonical
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import fault_from
@@ -51,9 +54,16 @@ def catalogue_request(items: Sequence[InputObject], zones: Sequence[str], warn: 
 
 
 def choose_catalogue(
-    items: Sequence[InputObject], request: CatalogueRequest, given: CatalogueChoice, provider: OfflineProvider
+    items: Sequence[InputObject],
+    request: CatalogueRequest,
+    given: CatalogueChoice,
+    provider: OfflineProvider,
+    domains: Iterable[str] = (),
 ) -> InputCatalogue:
-    """Returns the given catalogue, or else that of the input's provider, or else a bundled one. Raises InputError."""
+    """Returns the given catalogue, or else that of the input's provider, or else a bundled one. Raises InputError.
+
+    `domains` are those of the labels of providers that are not installed.
+    """
     warn, built_in = request.warn, False
     if isinstance(given, ProviderCatalogue):
         found = given
@@ -65,7 +75,7 @@ def choose_catalogue(
         built_in = author in bundled.OFFLINE.values()
     if not found.types:
         raise InputError(f"{found.source}: the catalogue has no instance types")
-    if missing := missing_labels(found, request.requirements, provider):
+    if missing := missing_labels(found, request.requirements, provider, domains):
         warn(f"the catalogue lacks these labels, so they narrow no choice of instance type: {some(missing)}")
     for _, overlay in of_kind(items, kinds.NODE_OVERLAY):
         if lacking := some(missing_labels(found, overlay.spec.requirements, provider)):
@@ -84,15 +94,38 @@ def with_bundled(provider: OfflineProvider) -> list[OfflineProvider]:
 
 
 def missing_labels(
-    catalogue: ProviderCatalogue, requirements: Iterable[Requirement], provider: OfflineProvider
+    catalogue: ProviderCatalogue,
+    requirements: Iterable[Requirement],
+    provider: OfflineProvider,
+    domains: Iterable[str] = (),
 ) -> tuple[str, ...]:
     """Returns the providers' labels that are asked about, and that no type in the catalogue has."""
     prefixes = tuple(prefix for other in with_bundled(provider) for prefix in other.label_prefixes)
+    prefixes += tuple(f"{domain}/" for domain in domains)
     asked = {r.key for r in requirements if r.key.startswith(prefixes) and not r.key.endswith("nodeclass")}
     for types in (catalogue.types, *catalogue.by_class.values()) if asked else ():
         asked.difference_update(*(t.labels for t in types), *(o.labels for t in types for o in t.offerings))
         asked.difference_update(*{t.own_labels for t in types})
     return tuple(sorted(asked))
+
+
+def open_to(pool: NodePool, labels: Sequence[str]) -> NodePool:
+    """Lets the pool offer labels that the real provider would set, so that no pod is refused for their absence."""
+    template = pool.spec.template
+    named = {requirement.key for requirement in template.spec.requirements}
+    if not (added := [Requirement(key, "NotIn", ("unknown",)) for key in labels if key not in named]):
+        return pool
+    spec = structs.replace(template.spec, requirements=(*template.spec.requirements, *added))
+    return structs.replace(pool, spec=structs.replace(pool.spec, template=structs.replace(template, spec=spec)))
+
+
+def with_open_pools(items: Iterable[InputObject], labels: Sequence[str]) -> Iterator[InputObject]:
+    for item in items:
+        if isinstance(item.view, NodePool) and (opened := open_to(item.view, labels)) is not item.view:
+            requirements = over_the_wire({"requirements": opened.spec.template.spec.requirements})
+            yield item.edited({"spec": {"template": {"spec": requirements}}})
+        else:
+            yield item
 
 
 def _by_class(items: Sequence[InputObject]) -> Iterator[tuple[InputObject, str | None]]:
@@ -109,6 +142,8 @@ def _requirements(items: Sequence[InputObject]) -> Iterator[Requirement]:
     """Yields what pools, pods and volumes ask of nodes' labels."""
     for _, pool in of_kind(items, kinds.NODE_POOL):
         yield from canonical(pool.spec.template.spec.requirements)
+    for _, runtime in of_kind(items, kinds.RUNTIME_CLASS):
+        yield from canonical(equalities(runtime.scheduling.node_selector))
     selectors = [volume.spec.node_affinity.required for _, volume in of_kind(items, kinds.VOLUME)]
     stored = (stored.template.spec for _, stored in of_kind(items, kinds.POD_TEMPLATE))
     for spec in (*(spec for _, spec in pod_specs(items)), *stored):

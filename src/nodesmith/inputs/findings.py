@@ -32,6 +32,9 @@ SEVERITIES: dict[str, Severity] = {
     "PdbNeverAllows": "warning",
     "SeveralPdbs": "warning",
     "NoPoolCanHost": "warning",
+    "PodsRefused": "warning",
+    "DrainFailsJob": "warning",
+    "ServiceOnOneNode": "warning",
     "NoRoomToDrift": "warning",
     "OverlayInvalid": "warning",
     "OverlayConflict": "warning",
@@ -71,9 +74,10 @@ class Problem(Struct, frozen=True):
 
     def found_in(self, manifest: Manifest, shown_at: Path | None = None) -> Finding:
         """Places it in a file. `shown_at` is the field whose line is given, if that is not the one at fault."""
-        key, field = "/".join(filter(None, (manifest.namespace, manifest.name))), field_name(self.path)
+        manifest, path = manifest.as_written(self.path)
+        key, field = "/".join(filter(None, (manifest.namespace, manifest.name))), field_name(path)
         message = ": ".join(filter(None, (f"{manifest.kind} {key}".rstrip(), field, self.problem)))
-        line = manifest.line_of(*(shown_at or self.path))
+        line = manifest.line_of(*(shown_at or path))
         name = f"{manifest.kind.lower()}/{key}"
         return Finding(SEVERITIES[self.code], self.code, message, manifest.file, line, name, field, self.fix)
 

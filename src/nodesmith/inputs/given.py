@@ -21,6 +21,7 @@ from nodesmith.planning.controller_status import status_of
 from nodesmith.planning.rules.lost_work import job_key
 from nodesmith.providers.offline import OfflineProvider
 
+Amend = Callable[[Manifest], Sequence[Manifest]]
 _IDENTITY = ("uid", "creationTimestamp", "deletionTimestamp", "generation", "ownerReferences", "finalizers")
 _CONTROLLERS_ANNOTATIONS = (keys.POOL_HASH, keys.POOL_HASH_VERSION, keys.TAKEOVER, keys.ROLL, keys.CONTROLLER_STATUS)
 
@@ -55,12 +56,10 @@ class GivenObjects:
                 yield name, old, new
 
 
-def given_objects(
-    loader: Loader, pods: Mapping[str, Pod], amend: Callable[[Manifest], Manifest], warn: Warn
-) -> GivenObjects:
-    """Returns the objects in force. `pods` are those without manifests, and `amend` may edit each manifest first."""
+def given_objects(loader: Loader, pods: Mapping[str, Pod], amend: Amend, warn: Warn) -> GivenObjects:
+    """Returns the objects in force. `pods` are those without manifests, and `amend` may replace each manifest first."""
     given = GivenObjects(loader.class_kind, loader.provider, pods=dict(pods))
-    for item in loader.select([amend(_named(manifest)) for manifest in loader.manifests], given.rejected.append):
+    for item in loader.select([new for old in loader.manifests for new in amend(_named(old))], given.rejected.append):
         try:
             if item.kind is not SERVICE:
                 if not item.view.name:

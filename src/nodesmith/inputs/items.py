@@ -4,16 +4,21 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import Any, cast
 
 import msgspec
 
 from nodesmith.api.buffer import CapacityBuffer, PodTemplateObject
+from nodesmith.api.core.autoscalers import Autoscaler, ScaledObject, Trigger
+from nodesmith.api.core.cron_jobs import CronJob
 from nodesmith.api.core.duration import parse_duration
 from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pod_defaults import LimitRange, RuntimeClass
 from nodesmith.api.core.pods import Pod, PodSpec, PodStatus, PodTemplate, ResourceRequirements
 from nodesmith.api.core.quantity import Quantity, parse_quantity
 from nodesmith.api.core.workloads import PodDisruptionBudget
+from nodesmith.api.cron import parse_time_zone, parse_zoned
 from nodesmith.api.karpenter import READY, KwokNodeClass, NodeClaim, NodeClass
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import ConditionedStatus, Json, Object
@@ -84,7 +89,7 @@ Check = tuple[tuple[Step, ...], Callable[[Any], object], object]
 
 def first_problem(view: Object) -> tuple[tuple[Step, ...], str] | None:
     """Returns the path of the first bad quantity, count or time, and what is wrong with it."""
-    for path, check, value in (*_times(view), *_amounts(view)):
+    for path, check, value in (*_times(view), *_amounts(view), *_rules(view)):
         try:
             check(value)
         except ValueError as error:
@@ -116,10 +121,42 @@ def _amounts(view: Object) -> Iterator[Check]:
     elif isinstance(view, PodTemplateObject):
         yield ("template",), _has_containers, view.template.spec
         yield from _of_pod_spec(view.template.spec, "template", "spec")
+    elif isinstance(view, CronJob):
+        yield from _of_workload(view.spec.job_template.spec, "spec", "jobTemplate", "spec")
     elif (spec := getattr(view, "spec", None)) and isinstance(getattr(spec, "template", None), PodTemplate):
-        yield from _of_pod_spec(spec.template.spec, "spec", "template", "spec")
-        for name in ("replicas", "parallelism", "completions"):
-            yield ("spec", name), _not_negative, getattr(spec, name, None) or 0
+        yield from _of_workload(spec, "spec")
+
+
+def _rules(view: Object) -> Iterator[Check]:
+    """Yields the checks of what scales, schedules or admits pods."""
+    if isinstance(view, Autoscaler):
+        yield from _of_autoscaler(view)
+    elif isinstance(view, LimitRange):
+        for index, rule in enumerate(view.spec.limits):
+            for name in ("min", "max", "default", "defaultRequest", "maxLimitRequestRatio"):
+                yield from _quantities(msgspec.to_builtins(rule).get(name), "spec", "limits", index, name)
+    elif isinstance(view, RuntimeClass):
+        yield from _quantities(view.overhead.pod_fixed, "overhead", "podFixed")
+    elif isinstance(view, CronJob):
+        yield ("spec", "timeZone"), parse_time_zone, view.spec.time_zone or "UTC"
+        yield ("spec", "schedule"), partial(parse_zoned, zone=""), view.spec.schedule
+
+
+def _of_workload(spec: Any, *path: Step) -> Iterator[Check]:
+    yield from _of_pod_spec(spec.template.spec, *path, "template", "spec")
+    for name in ("replicas", "parallelism", "completions"):
+        yield (*path, name), _not_negative, getattr(spec, name, None) or 0
+
+
+def _of_autoscaler(view: Autoscaler) -> Iterator[Check]:
+    is_keda = isinstance(view, ScaledObject)
+    yield ("spec", "minReplicaCount" if is_keda else "minReplicas"), _in_order, view.bounds
+    if isinstance(view, ScaledObject):
+        yield ("spec", "idleReplicaCount"), _not_negative, view.spec.idle_replica_count or 0
+        yield ("spec", "cooldownPeriod"), _in_order, (view.spec.cooldown_period, 2**31 - 1)
+        for index, trigger in enumerate(view.spec.triggers):
+            if trigger.type == "cron":
+                yield ("spec", "triggers", index, "metadata"), Trigger.window, trigger
 
 
 def _times(view: Object) -> Iterator[Check]:
@@ -127,6 +164,8 @@ def _times(view: Object) -> Iterator[Check]:
     yield ("metadata", "creationTimestamp"), check_time, meta.creation_timestamp
     yield ("metadata", "deletionTimestamp"), check_time, meta.deletion_timestamp
     yield ("status", "startTime"), check_time, getattr(status, "start_time", None)
+    yield ("status", "lastScheduleTime"), check_time, getattr(status, "last_schedule_time", None)
+    yield ("status", "lastSuccessfulTime"), check_time, getattr(status, "last_successful_time", None)
     yield ("status", "lastPodEventTime"), check_time, getattr(status, "last_pod_event_time", None)
     for index, condition in enumerate(status.conditions if isinstance(status, ConditionedStatus) else ()):
         yield ("status", "conditions", index, "lastTransitionTime"), check_time, condition.last_transition_time
@@ -172,6 +211,11 @@ def _has_containers(spec: PodSpec) -> None:
 def _not_negative(count: int) -> None:
     if count < 0:
         raise ValueError("it must not be negative")
+
+
+def _in_order(bounds: tuple[int, int]) -> None:
+    if not 0 <= bounds[0] <= bounds[1]:
+        raise ValueError(f"it must be from 0 to the maximum, which is {bounds[1]}")
 
 
 def _count_or_share(limit: int | str | None) -> None:

@@ -18,25 +18,27 @@ from nodesmith.api.karpenter import NodeClaim, NodeClass, NodeClassRef, NodePool
 from nodesmith.api.kinds import KNOWN, Kind
 from nodesmith.api.meta import Object
 from nodesmith.api.overlay import NodeOverlay, overlay_problems
-from nodesmith.api.unstructured import without_nulls
+from nodesmith.api.unstructured import mapping_at, without_nulls
 from nodesmith.api.unsupported import read_object
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import ManifestError, fault, fault_from
 from nodesmith.files.manifests import Manifest
+from nodesmith.inputs.admission import warn_of_missing_runtimes
 from nodesmith.inputs.assumptions import assumed_objects, complete_dump
+from nodesmith.inputs.autoscaling import warn_of_autoscalers
 from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue, catalogue_request, choose_catalogue
-from nodesmith.inputs.items import InputObject, Warn, first_problem, ready_class
+from nodesmith.inputs.items import InputObject, Warn, first_problem, pod_spec_path, ready_class
+from nodesmith.inputs.other_kinds import OtherKinds, group_of, is_modelled
 from nodesmith.inputs.reading import RawInput
 from nodesmith.inputs.v1beta1 import upgraded
+from nodesmith.inputs.workloads import is_shape_only
 from nodesmith.providers import bundled
 from nodesmith.providers.host import ProviderFactory
 from nodesmith.providers.offline import OfflineProvider
 
 _MODELLED = {kind.name: kind for kind in KNOWN if kind not in (kinds.EVENT, kinds.KWOK_NODE_CLASS)}
-# Other objects of these groups would make pods or nodes in a real cluster, so leaving them out is worth a word.
-_POD_GROUPS = ("apps", "batch", "autoscaling", "autoscaling.k8s.io", "autoscaling.x-k8s.io", "keda.sh", "karpenter.sh")
-_WITH_OWN_PODS = ("ReplicationController", "Rollout")
+_ALSO_SERVED: dict[Kind[Object], str] = {kinds.HPA: "autoscaling/v1"}
 
 
 class InitialObjects(NamedTuple):
@@ -54,32 +56,40 @@ class Loader:
     def __init__(self, raw: RawInput, warn: Warn, later: Sequence[Manifest] = ()) -> None:
         """`later` are the manifests that a scenario will apply."""
         self._raw, self._warn = raw, warn
-        self.manifests = upgraded(raw.manifests, warn)
-        self.class_kind, self.provider = provider_of([*self.manifests, *later], warn)
+        self.omissions: list[str] = []
+        """The warnings about objects that are left out, or read only in part."""
+        for omission in raw.omissions:
+            self._omit(omission)
+        current = upgraded(raw.manifests, warn)
+        self.class_kind, self.provider = provider_of([*current, *later], warn)
+        self._other_kinds = OtherKinds([*current, *later], raw.pods.values(), self.class_kind, self._omit)
+        self.manifests = self._other_kinds.replaced(current)
+
+    def converted(self, manifests: Sequence[Manifest]) -> list[Manifest]:
+        """Returns some of the later manifests, in the versions and kinds that are modelled."""
+        return self._other_kinds.replaced(upgraded(manifests, self._warn))
+
+    def _omit(self, warning: str) -> None:
+        self.omissions.append(warning)
+        self._warn(warning)
 
     def select(
         self, manifests: Sequence[Manifest], reject: Callable[[ManifestError], None] | None = None
     ) -> list[InputObject]:
         """Returns the objects that bear on nodes. A malformed one is given to `reject`, or else raises InputError."""
-        items, skipped = [], []
+        items = []
         for manifest in manifests:
-            group = _group(manifest)
+            group = group_of(manifest)
             try:
                 is_class = (group, manifest.kind) == (self.class_kind.group, self.class_kind.name)
                 if kind := (self.class_kind if is_class else _kind_of(manifest)):
                     item = _item(manifest, kind)
                     _check(item, self._warn, strict=reject is None)
                     items.append(_served(item, self.class_kind, self._warn))
-                elif (
-                    group in _POD_GROUPS and manifest.kind != "ControllerRevision"
-                ) or manifest.kind in _WITH_OWN_PODS:
-                    skipped.append(manifest.kind)
             except ManifestError as error:
                 if reject is None:
                     raise
                 reject(error)
-        if skipped:
-            self._warn(f"not modelled, so left out: {', '.join(f'{n} {kind}' for kind, n in Counter(skipped).items())}")
         return items
 
     def complete(
@@ -99,6 +109,8 @@ class Loader:
         """
         items = complete_dump(items, other_nodes, self._warn)
         everything = [*items, *later]
+        warn_of_missing_runtimes(everything, self._warn)
+        warn_of_autoscalers(everything, self._warn)
         assumed = assumed_objects(everything, self.class_kind, self._warn)
         request = catalogue_request([*assumed, *everything] if account else everything, zones, self._warn)
         if account:
@@ -107,7 +119,10 @@ class Loader:
             offline = load_factory(account).offline
             if (catalogue := offline.account_catalogue(request) if offline else None) is None:
                 raise InputError(f"--provider {account}: this provider cannot read an account's catalogue")
-        chosen = choose_catalogue(everything, request, catalogue or self._raw.catalogue, self.provider)
+        # A provider's labels are in the group of its node class, as EKS Auto Mode's are in eks.amazonaws.com.
+        groups = {ref.group for ref in _class_refs(self.manifests, kinds.NODE_POOL)}
+        domains = groups - {kind.group for kind in bundled.CLASS_KINDS}
+        chosen = choose_catalogue(everything, request, catalogue or self._raw.catalogue, self.provider, domains)
         return InitialObjects([*assumed, *items], assumed, chosen)
 
 
@@ -137,24 +152,18 @@ def _served_class(manifests: Sequence[Manifest]) -> NodeClassRef:
     )
     if pools or claims:  # a stray claim of another provider's does not outvote the pools
         return NodeClassRef(*max(pools or claims, key=lambda ref: (claims[ref], pools[ref])))
-    present = {(_group(manifest), manifest.kind) for manifest in manifests}
+    present = {(group_of(manifest), manifest.kind) for manifest in manifests}
     found = next((kind for kind in bundled.CLASS_KINDS if (kind.group, kind.name) in present), kinds.KWOK_NODE_CLASS)
     return NodeClassRef(found.group, found.name)
 
 
-def _group(manifest: Manifest) -> str:
-    return str(manifest.body["apiVersion"]).rpartition("/")[0]
-
-
 def _kind_of(manifest: Manifest) -> Kind[Object] | None:
     kind, version = _MODELLED.get(manifest.kind), manifest.body["apiVersion"]
-    if kind and kind.only and kind.only != f"{manifest.namespace}/{manifest.name}":
+    if not (kind and is_modelled(manifest)) or (kind.only and kind.only != f"{manifest.namespace}/{manifest.name}"):
         return None
-    if kind is None or version == kind.api_version:
-        return kind
-    if _group(manifest) == kind.group or "." not in _group(manifest):  # any other is a namesake from some CRD
+    if version not in (kind.api_version, _ALSO_SERVED.get(kind)):
         raise fault(manifest, ["apiVersion"], f"{version} is not served; use {kind.api_version}")
-    return None
+    return kind
 
 
 def _item(manifest: Manifest, kind: Kind[Object]) -> InputObject:
@@ -170,7 +179,7 @@ def _item(manifest: Manifest, kind: Kind[Object]) -> InputObject:
 
 def _class_refs(manifests: Sequence[Manifest], kind: Kind[NodePool | NodeClaim]) -> Iterator[NodeClassRef]:
     for manifest in manifests:
-        if manifest.kind == kind.name and _group(manifest) == kind.group:
+        if manifest.kind == kind.name and group_of(manifest) == kind.group:
             with suppress(msgspec.ValidationError):  # `select` says what is wrong with it
                 yield read_object(kind.type, {"spec": without_nulls(manifest.body.get("spec") or {})}).class_ref
 
@@ -180,6 +189,10 @@ def _check(item: InputObject, warn: Warn, *, strict: bool) -> None:
     view = item.view
     if found := first_problem(view):
         raise fault(item.manifest, *found)
+    is_written = not (view.metadata.uid or is_shape_only(view)) and item.kind is not kinds.POD
+    path = pod_spec_path(item.manifest.body) if is_written else None
+    if path and not mapping_at(item.manifest.body, path).get("containers"):
+        raise fault(item.manifest, (*path, "containers"), "it is required; if this is a patch, render it first")
     if isinstance(view, NodePool) and (problems := pool_problems(view)):
         if strict and not view.metadata.uid:
             raise fault_from(item.manifest, problems[0])

@@ -1,34 +1,35 @@
 """Fills the planners' model from the loader's objects, for `plan`, `explain`, `lint` and `snapshot`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from msgspec.structs import replace
-
 from nodesmith.api import kinds
-from nodesmith.api.core.selectors import Requirement
 from nodesmith.api.karpenter import READY, NodeClass, NodeClassRef, NodePool
 from nodesmith.api.kinds import PRIORITY_CLASS, Kind, T
+from nodesmith.api.reasons import some
 from nodesmith.api.unsupported import as_warning
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.files.errors import InputError
 from nodesmith.files.faults import ManifestError
 from nodesmith.files.manifests import Manifest, manifest_of_pod, manifest_without_file
+from nodesmith.inputs.admission import PodsRefusedError, admitted_items
 from nodesmith.inputs.assumptions import dump_time
-from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue
+from nodesmith.inputs.autoscaling import autoscaled_items
+from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue, open_to
 from nodesmith.inputs.drift import mark_drift
 from nodesmith.inputs.gates import GATED
-from nodesmith.inputs.given import GivenObjects, given_objects, warn_of_gaps
+from nodesmith.inputs.given import Amend, GivenObjects, given_objects, warn_of_gaps
 from nodesmith.inputs.items import InputObject, Warn, of_kind
 from nodesmith.inputs.loader import Loader
 from nodesmith.inputs.objects import DEFAULT_START, ObjectsByKind, claim_bare_nodes
 from nodesmith.inputs.reading import RawInput
+from nodesmith.inputs.stand_ins import StandIn
 from nodesmith.inputs.workloads import WORKLOAD_KINDS, add_ephemeral_claims, add_pdb_statuses, add_pending_pods
 from nodesmith.planning.observed import read_observed
 
 _ADMITTED_FIRST = (PRIORITY_CLASS, kinds.STORAGE_CLASS)
-_SUBJECTS = (kinds.NODE_POOL, kinds.NODE, kinds.NODE_CLAIM, kinds.POD, *WORKLOAD_KINDS, *GATED)
+_SUBJECTS = (kinds.NODE_POOL, kinds.NODE, kinds.NODE_CLAIM, kinds.POD, kinds.CRON_JOB, *WORKLOAD_KINDS, *GATED)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ class LoadedCluster:
     assumed: list[str]
     """The kinds of which objects were missing, and were made up."""
     has_restart_policies: bool
+    stand_ins: Sequence[StandIn]
+    omissions: Sequence[str]
+    """Those of the notices that tell of objects that are left out, or read only in part."""
 
     @property
     def class_kind(self) -> Kind[NodeClass]:
@@ -62,7 +66,7 @@ class LoadedCluster:
 
     @property
     def warnings(self) -> list[str]:
-        left_out = (f"{error}; it is left out" for error in self.rejected)
+        left_out = (str(e) if isinstance(e, PodsRefusedError) else f"{e}; it is left out" for e in self.rejected)
         return [*map(as_warning, self.cluster.refusals()), *left_out, *self.notices]
 
     def all(self, kind: Kind[T]) -> list[T]:
@@ -80,7 +84,7 @@ class LoadedCluster:
 def build_model(
     raw: RawInput,
     catalogue: CatalogueChoice = None,
-    amend: Callable[[Manifest], Manifest] = lambda manifest: manifest,
+    amend: Amend = lambda manifest: (manifest,),
     *,
     account: str | None = None,
 ) -> LoadedCluster:
@@ -91,13 +95,20 @@ def build_model(
     given = given_objects(loader, raw.pods, amend, warn)
     written, samples = list(given.items.values()), list(_samples(given))
     objects = ObjectsByKind(raw.taken_at or dump_time(written, given.pods.values()) or DEFAULT_START)
+    scaled = list(autoscaled_items(written, given.originals, objects.now))
+    edited = {
+        *given.originals,
+        *((new.kind, new.key) for old, new in zip(written, scaled, strict=True) if new is not old),
+    }
+    written = list(admitted_items(scaled, given.rejected.append))
+    _warn_of_cron_jobs(written, warn)
     unreadable = [error.manifest.name for error in given.rejected if error.manifest.kind == kinds.NODE.name]
     items, assumed, chosen = loader.complete([*written, *samples], catalogue, account=account, other_nodes=unreadable)
 
     pods = objects.tables[kinds.POD] = dict(given.pods)
     for sample in samples:  # the loader has the last word on these
         del pods[sample.key]
-    _admit(objects, items, given, warn)
+    _admit(objects, items, given, edited, warn)
     originals = {pool.name: pool for _, pool in of_kind(given.originals.values(), kinds.NODE_POOL)}
     claim_bare_nodes(objects, objects.add_claim, given.class_kind, originals, warn)
     mark_drift(objects, given, originals, warn)
@@ -116,7 +127,15 @@ def build_model(
         listed=raw.listed,
         assumed=sorted({*made_up, *raw.assumed}),
         has_restart_policies=raw.has_restart_policies,
+        stand_ins=[manifest for manifest in loader.manifests if isinstance(manifest, StandIn)],
+        omissions=loader.omissions,
     )
+
+
+def _warn_of_cron_jobs(items: Sequence[InputObject], warn: Warn) -> None:
+    due = (item.key for item, job in of_kind(items, kinds.CRON_JOB) if not (job.metadata.uid or job.spec.suspend))
+    if names := some(due):
+        warn(f"a plan has no pods of CronJobs, which `simulate` runs on their schedules: {names}")
 
 
 def _samples(given: GivenObjects) -> Iterator[InputObject]:
@@ -133,14 +152,17 @@ def _samples(given: GivenObjects) -> Iterator[InputObject]:
             yield InputObject(blank, kinds.POD, pod)
 
 
-def _admit(objects: ObjectsByKind, items: Sequence[InputObject], given: GivenObjects, warn: Warn) -> None:
+def _admit(
+    objects: ObjectsByKind, items: Sequence[InputObject], given: GivenObjects, edited: Collection[object], warn: Warn
+) -> None:
     for item in sorted(items, key=lambda item: item.kind not in _ADMITTED_FIRST):
         objects.admit(item.kind, item.view)
     for item, written in of_kind(items, kinds.POD):
         if not written.metadata.uid and (pod := objects.get(kinds.POD, item.key)):
             add_ephemeral_claims(objects, pod, item.manifest.body.get("spec", {}))
-    given.rejected += add_pending_pods(objects, items, given.originals, warn)
+    given.rejected += add_pending_pods(objects, items, edited, warn)
     objects.name_namespaces()
+    objects.provide_new_volumes()
     unsettled = (item.key for item, _ in of_kind(items, kinds.PDB) if _needs_status(item, given))
     add_pdb_statuses(objects, [pdb for key in unsettled if (pdb := objects.get(kinds.PDB, key))])
 
@@ -162,20 +184,10 @@ def model_of(objects: ObjectsByKind, class_kind: Kind[NodeClass], catalogue: Inp
     # Ties go to the first node. A running controller has them as they joined, and then those that have yet to.
     nodes = sorted(objects.all(kinds.NODE), key=lambda node: node.age_order[0])
     changes = (
-        Change(kind, obj.key, _open_to(obj, catalogue.missing_labels) if isinstance(obj, NodePool) else obj)
+        Change(kind, obj.key, open_to(obj, catalogue.missing_labels) if isinstance(obj, NodePool) else obj)
         for kind in dict.fromkeys((kinds.NODE, *kinds.WATCHED, class_kind))
         for obj in (nodes if kind is kinds.NODE else objects.all(kind))
     )
     cluster.catch_up(changes, objects.now)
     read_observed(cluster).mark_offerings(cluster)
     return cluster
-
-
-def _open_to(pool: NodePool, missing_labels: Sequence[str]) -> NodePool:
-    """Lets the pool offer labels that the real provider would set, so that no pod is refused for their absence."""
-    template = pool.spec.template
-    named = {requirement.key for requirement in template.spec.requirements}
-    if not (added := [Requirement(key, "NotIn", ("unknown",)) for key in missing_labels if key not in named]):
-        return pool
-    spec = replace(template.spec, requirements=(*template.spec.requirements, *added))
-    return replace(pool, spec=replace(pool.spec, template=replace(template, spec=spec)))

@@ -11,7 +11,7 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import format_time
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod, PodStatus
-from nodesmith.api.core.storage import DEFAULT_CLASS, PersistentVolumeClaim, StorageClass
+from nodesmith.api.core.storage import DEFAULT_CLASS, NO_PROVISIONER, PersistentVolumeClaim, StorageClass
 from nodesmith.api.core.workloads import PdbCondition, PdbSpec, PdbStatus, PriorityClass
 from nodesmith.api.drift_hash import HASH_VERSION, pool_hash
 from nodesmith.api.karpenter import INITIALIZED, LAUNCHED, READY, REGISTERED, NodeClaim, NodeClass, NodePool
@@ -77,6 +77,17 @@ class ObjectsByKind:
         for name in sorted(used | set(self.tables.get(kinds.NAMESPACE, ()))):
             meta = (self.get(kinds.NAMESPACE, name) or Object(ObjectMeta(name))).metadata
             self.put(kinds.NAMESPACE, Object(replace(meta, labels=meta.labels | {NAMESPACE_LABEL: name})))
+
+    def provide_new_volumes(self) -> None:
+        """Lets hand-written claims of a class that binds at once have volumes, as they would within seconds.
+
+        The provisioner's choice of zone cannot be known, so it is left to the claims' first pods.
+        """
+        unbound = [claim for claim in self.each(kinds.VOLUME_CLAIM) if not claim.spec.volume_name]
+        stuck = {claim.class_name for claim in unbound if claim.metadata.creation_timestamp}
+        for name in {claim.class_name for claim in unbound} - stuck:
+            if (found := self.get(kinds.STORAGE_CLASS, name or "")) and found.provisioner != NO_PROVISIONER:
+                self.put(kinds.STORAGE_CLASS, replace(found, volume_binding_mode="WaitForFirstConsumer"))
 
     def _pod(self, pod: Pod) -> Pod:
         status = pod.status

@@ -1,6 +1,7 @@
 """Reading files into raw input, before anything is checked or assumed."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,10 +9,13 @@ from sys import intern
 
 from msgspec.structs import force_setattr
 
+from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod
 from nodesmith.api.meta import Record
+from nodesmith.api.reasons import some
 from nodesmith.files.manifests import Manifest, manifest_of_pod, read_objects
-from nodesmith.inputs.items import first_problem
+from nodesmith.files.streams import FoundFile, files_of
+from nodesmith.inputs.items import first_problem, pod_spec_path
 from nodesmith.inputs.snapshots import without_header
 from nodesmith.kube.sharing import LAST_APPLIED
 from nodesmith.providers.offline import ProviderCatalogue
@@ -32,12 +36,15 @@ class RawInput:
     """The kinds of which a snapshot holds made-up objects."""
     has_restart_policies: bool = True
     notices: list[str] = field(default_factory=list)
+    omissions: Sequence[str] = ()
+    """The warnings about what the files have, and the manifests lack."""
 
 
 def read_files(paths: Sequence[str | Path], *, share_pods: bool = True) -> RawInput:
     """Reads the files. With `share_pods`, the pods of a large dump get no manifests. Raises InputError."""
     shared, manifests, written = _SharedPods(), [], set()
-    for file, found in read_objects(paths):
+    skipped: dict[str, list[str]] = {}
+    for file, found in read_objects(paths, lambda file, why: skipped.setdefault(why, []).append(file)):
         if isinstance(found, Manifest):
             manifests.append(found)
             if found.kind == "Pod":
@@ -45,10 +52,23 @@ def read_files(paths: Sequence[str | Path], *, share_pods: bool = True) -> RawIn
         elif not share_pods or found.key in written or not shared.add(found):
             manifests.append(manifest_of_pod(found, file))
     header, manifests = without_header(manifests)
+    omissions = [*(f"{why}: {some(files)}" for why, files in skipped.items()), *_repeats(paths, manifests)]
     if header is None:
-        return RawInput(manifests, shared.pods)
+        return RawInput(manifests, shared.pods, omissions=omissions)
     facts = header.taken_at, header.listed, header.read_catalogue(), header.assumed, header.has_restart_policies
-    return RawInput(manifests, shared.pods, *facts)
+    return RawInput(manifests, shared.pods, *facts, omissions=omissions)
+
+
+def _repeats(paths: Sequence[str | Path], manifests: Sequence[Manifest]) -> Iterator[str]:
+    """Warns of workloads and pools that one folder has twice, as it does if it is for several clusters."""
+    folders = {str(file): file.folder for file in files_of(paths) if isinstance(file, FoundFile)}
+    counts = Counter(
+        (folders[m.file], m.kind, "/".join(filter(None, (m.namespace, m.name))))
+        for m in manifests
+        if m.file in folders and m.name and (m.kind == kinds.NODE_POOL.name or pod_spec_path(m.body))
+    )
+    if repeated := some(f"{kind} {key}" for (_, kind, key), count in counts.items() if count > 1):
+        yield f"these are in the folder more than once, and only the last of each counts: {repeated}"
 
 
 _META_PARTS = ("namespace", "labels", "annotations", "owner_references")

@@ -24,14 +24,14 @@ from nodesmith.api.unstructured import merged
 from nodesmith.api.unsupported import as_warning, refusals
 from nodesmith.cluster.buffers import BufferRequest, buffer_request, source_of
 from nodesmith.files.errors import InputError
+from nodesmith.inputs.admission import admitted_items
 from nodesmith.inputs.assumptions import dump_time, read_time
-from nodesmith.inputs.catalogue import InputCatalogue
+from nodesmith.inputs.catalogue import InputCatalogue, with_open_pools
 from nodesmith.inputs.ignored_fields import ignored_fields
 from nodesmith.inputs.items import InputObject, Warn, of_kind
 from nodesmith.inputs.loader import Loader
 from nodesmith.inputs.objects import DEFAULT_START, claim_bare_nodes
 from nodesmith.inputs.reading import read_files
-from nodesmith.inputs.v1beta1 import upgraded
 from nodesmith.inputs.workloads import MOST_PODS, as_scalable, count_field, is_shape_only, pods_reported
 from nodesmith.kube.port import Refused
 from nodesmith.planning.policy import Policy
@@ -39,6 +39,7 @@ from nodesmith.providers.bundled import CLASS_KINDS
 from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.cluster.cluster import SimCluster, apply_items, give_claim
 from nodesmith.sim.loop import VirtualClock
+from nodesmith.sim.run_times import with_run_times
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied
 from nodesmith.sim.scenario.initial_state import add_initial_nodes, apply_world, named_nodes
@@ -77,8 +78,9 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
         raw.manifests, raw.taken_at = without_replayed(raw.manifests, scenario.spec.recorded), None
     loader = Loader(raw, warn, [manifest for entry in entries for manifest in entry.manifests])
     items = list(with_jobs_frozen(list(with_shapes_as_templates(loader.select(loader.manifests))), warn))
+    items = list(with_daemons_admitted(list(with_run_times(items, warn))))
     start = _start(scenario, raw.taken_at or dump_time(items))
-    applied = {entry: loader.select(upgraded(entry.manifests, warn)) for entry in entries}
+    applied = {entry: list(with_run_times(loader.select(loader.converted(entry.manifests)), warn)) for entry in entries}
     later = [item for more in applied.values() for item in more]
     if not (items or later):
         raise InputError("nothing to simulate: the input has no NodePool, node or workload")
@@ -88,6 +90,8 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
         warn(as_warning(why))
     names, zones = [name for name, _, _ in nodes], [node.zone for _, node, _ in nodes if node.zone]
     items, _, chosen = loader.complete(items, catalogue, later=later, other_nodes=names, zones=zones)
+    items = list(with_open_pools(_without_repeated_pods(items), chosen.missing_labels))
+    applied = {entry: list(with_open_pools(more, chosen.missing_labels)) for entry, more in applied.items()}
     return SimulationInput(items, scenario, applied, loader.class_kind, chosen, start, [*items, *later])
 
 
@@ -132,6 +136,21 @@ def gate_warnings(items: Sequence[InputObject], policy: Policy) -> Iterator[str]
         if found and not on:
             names = some(f"{item.kind.name.lower()}/{item.key}" for item in found)
             yield f"{effect} {names} without --feature-gates {gate}=true"
+
+
+def _without_repeated_pods(items: Sequence[InputObject]) -> Iterator[InputObject]:
+    """Keeps the last version of each hand-written pod, since a pod cannot be edited."""
+    last = {item.key: item for item, pod in of_kind(items, kinds.POD) if not pod.metadata.uid}
+    return (item for item in items if item.kind is not kinds.POD or item.view.metadata.uid or last[item.key] is item)
+
+
+def with_daemons_admitted(items: Sequence[InputObject]) -> Iterator[InputObject]:
+    """Gives DaemonSets the sizes that admission gives their pods, which a real cluster's controller has seen run."""
+    rules = [item for item in items if item.kind in (kinds.LIMIT_RANGE, kinds.RUNTIME_CLASS)]
+    for item in items:
+        # One whose pods are refused stays as it is, and the run reports the refusal.
+        admitted = admitted_items([item, *rules], lambda refusal: None) if item.kind is kinds.DAEMON_SET else ()
+        yield next((found for found in admitted if found.kind is item.kind), item)
 
 
 def with_jobs_frozen(items: Sequence[InputObject], warn: Warn) -> Iterator[InputObject]:

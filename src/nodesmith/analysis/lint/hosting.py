@@ -23,7 +23,7 @@ from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import LaunchablePools
-from nodesmith.planning.provisioning.pending_pods import plan_buffers, plan_provisioning
+from nodesmith.planning.provisioning.pending_pods import ProvisioningPlan, plan_buffers
 
 REASONS_SHOWN = 4
 # By the code of a reason: the fields of the pod's spec that may be behind it, and the fix.
@@ -37,12 +37,12 @@ _OTHERWISE = (("topologySpreadConstraints", "affinity"), "relax the pod's constr
 Refusal = tuple[PodState, Sequence[Reason]]
 
 
-def hosting_findings(cluster: Cluster, pools: LaunchablePools, manifests: ManifestIndex) -> Iterator[Finding]:
+def hosting_findings(
+    cluster: Cluster, pools: LaunchablePools, plan: ProvisioningPlan, manifests: ManifestIndex
+) -> Iterator[Finding]:
     waiting = {state.pod.key: state for state in cluster.unbound}
     refusals: list[Refusal] = [
-        (waiting[refused.pod.key], refused.reasons)
-        for refused in plan_provisioning(cluster, Policy(respect_preferences=False), ObservedState()).unschedulable
-        if refused.pod.key in waiting
+        (waiting[refused.pod.key], refused.reasons) for refused in plan.unschedulable if refused.pod.key in waiting
     ]
     by_owner: dict[object, list[Refusal]] = {}
     for state, reasons in (*refusals, *_irreplaceable(cluster, pools)):

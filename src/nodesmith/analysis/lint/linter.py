@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from nodesmith.analysis.lint.harm import harm_findings
 from nodesmith.analysis.lint.hosting import buffer_findings, hosting_findings, label_findings, overlay_findings
 from nodesmith.analysis.lint.pools import CLASS_REF, offering_problems, pool_faults
 from nodesmith.analysis.lint.violations import REQUIRED, broken_rules, violations
@@ -17,7 +18,7 @@ from nodesmith.analysis.lint.workloads import (
     open_static_pools,
     pdb_findings,
     protection_problems,
-    with_one_pod,
+    with_pods,
 )
 from nodesmith.analysis.plan.planner import static_notices
 from nodesmith.api import kinds
@@ -29,6 +30,7 @@ from nodesmith.api.unsupported import FIX, UNSUPPORTED_FIELD, refusals
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import dissect
 from nodesmith.files.manifests import Manifest
+from nodesmith.inputs.admission import PodsRefusedError
 from nodesmith.inputs.findings import Finding, Problem, nearest, within
 from nodesmith.inputs.gates import ALL_GATES_ON, add_gated_objects, gate_notices, gate_off_reasons, posted_policy
 from nodesmith.inputs.ignored_fields import workload_field_problems
@@ -44,7 +46,10 @@ from nodesmith.inputs.schemas import (
     unknown_fields,
 )
 from nodesmith.inputs.v1beta1 import converted, is_v1beta1
+from nodesmith.planning.observed import ObservedState
+from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import launchable_pools
+from nodesmith.planning.provisioning.pending_pods import plan_provisioning
 from nodesmith.providers import bundled
 
 LAST_APPLIED = ("metadata", "annotations", "kubectl.kubernetes.io/last-applied-configuration")
@@ -62,10 +67,12 @@ def lint(
     Objects are checked as if their feature gates were on. A gate that is off gives a warning.
     """
     raw = read_files(paths)
-    source = build_model(raw, catalogue, with_one_pod)
+    source = build_model(raw, catalogue, with_pods)
     findings: list[Finding] = []
     faulted: set[tuple[str, int]] = set()
-    for manifest in source.manifests:
+    for omission in source.omissions:
+        warn(omission)
+    for manifest in (*source.manifests, *source.stand_ins):
         # A snapshot leaves out defaults and whatever planning does not read, even where a schema requires them.
         abridged = raw.taken_at is not None and is_dumped(manifest)
         own = [found for found in check_object(manifest) if not (abridged and found.severity == "error")]
@@ -73,7 +80,10 @@ def lint(
         if any(finding.severity == "error" or finding.code == "OverlayInvalid" for finding in own):
             faulted.add((manifest.file, manifest.line))
     for rejection in source.rejected:
-        if (rejection.manifest.file, rejection.manifest.line) not in faulted:
+        if isinstance(rejection, PodsRefusedError):
+            fix = "change the pod, or the object that refuses it"
+            findings.append(Problem("PodsRefused", rejection.path, rejection.problem, fix).found_in(rejection.manifest))
+        elif (rejection.manifest.file, rejection.manifest.line) not in faulted:
             findings.append(_rejected(rejection.manifest, rejection.path, rejection.problem))
     told = {(finding.object, finding.field) for finding in findings}
     findings += (found for found in _unsupported(source) if (found.object, found.field) not in told)
@@ -105,17 +115,19 @@ def _unsupported(source: LoadedCluster) -> Iterator[Finding]:
 
 
 def _across_objects(source: LoadedCluster, warn: Warn) -> Iterator[Finding]:
-    cluster, manifests = source.cluster, ManifestIndex(source.manifests)
+    cluster, manifests = source.cluster, ManifestIndex([*source.manifests, *source.stand_ins])
     for pool in source.all(kinds.NODE_POOL):
         if manifest := manifests.get(kinds.NODE_POOL.name, pool.name):
             yield from (fault.found_in(manifest) for fault in _catalogue_problems(pool, source, manifests))
     yield from pdb_findings(source.all(kinds.PDB), source.all(kinds.POD), manifests)
     pools = launchable_pools(cluster, {})
+    plan = plan_provisioning(cluster, Policy(respect_preferences=False), ObservedState())
+    yield from harm_findings(source, plan, manifests)
     yield from overlay_findings(source, manifests)
     yield from buffer_findings(cluster, manifests, hosting=bool(pools.open))
     if pools.open and (table := cluster.catalogues.table(pools.open[0].class_ref)):
         yield from label_findings(cluster, table, source.catalogue.missing_labels, manifests)
-        yield from hosting_findings(cluster, pools, manifests)
+        yield from hosting_findings(cluster, pools, plan, manifests)
     elif any(cluster.unbound) or cluster.buffers.requests:
         warn("the input has no usable NodePool, so whether its workloads can be hosted was not checked")
 

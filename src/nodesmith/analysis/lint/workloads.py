@@ -11,11 +11,12 @@ from nodesmith.api.core.pods import Pod, deployment_of
 from nodesmith.api.core.selectors import label_integer
 from nodesmith.api.core.workloads import PdbSpec, PodDisruptionBudget
 from nodesmith.api.meta import Json
-from nodesmith.api.unstructured import mapping_at, share_of
+from nodesmith.api.unstructured import mapping_at, merged, share_of
 from nodesmith.cluster.model import Change, Cluster
 from nodesmith.files.manifests import Manifest
 from nodesmith.inputs.findings import Finding, Problem, field_name
 from nodesmith.inputs.items import pod_spec_path
+from nodesmith.inputs.stand_ins import StandIn
 from nodesmith.planning.rules.eviction import covering, opts_for_operator, protection_period
 
 _OWN = ("metadata", "annotations")
@@ -24,15 +25,18 @@ _HOLDS = "so it never allows an eviction, and holds its pods' nodes"
 _ALLOW_ONE = "set maxUnavailable: 1"
 
 
-def with_one_pod(manifest: Manifest) -> Manifest:
-    """Gives an idle workload one pod, so that the planners can be asked about it."""
+def with_pods(manifest: Manifest) -> list[Manifest]:
+    """Gives an idle workload a pod, and a CronJob a Job, so that the planners can be asked about them."""
     body, spec = manifest.body, mapping_at(manifest.body, ("spec",))
+    if manifest.kind == kinds.SCALED_OBJECT.name and isinstance(triggers := spec.get("triggers"), list):
+        # With a trigger that cannot be worked out, it leaves its workload a pod at any hour.
+        return [replace(manifest, body=merged(body, {"spec": {"triggers": [*triggers, {"type": "external"}]}}))]
     if not is_idle(manifest):
-        return manifest
-    if manifest.kind == "CronJob":
-        job = {"template": mapping_at(spec, ("jobTemplate", "spec", "template"))}
-        return replace(manifest, body=body | {"kind": "Job", "spec": job})
-    return replace(manifest, body=body | {"spec": spec | {"replicas": 1}})
+        return [manifest]
+    if manifest.kind == kinds.CRON_JOB.name:
+        job = body | {"kind": kinds.JOB.name, "spec": mapping_at(spec, ("jobTemplate", "spec"))}
+        return [manifest, StandIn.of(manifest, job, ("spec", "jobTemplate", "spec", "template"))]
+    return [replace(manifest, body=body | {"spec": spec | {"replicas": 1}})]
 
 
 def is_dumped(manifest: Manifest) -> bool:
@@ -58,16 +62,12 @@ class ManifestIndex:
 
     def __init__(self, manifests: Iterable[Manifest]) -> None:
         self._manifests = {(m.kind, m.namespace or "default", m.name): m for m in manifests}
-        self._least_replicas: dict[tuple[str, str, str], int] = {}
-        for (kind, namespace, _), manifest in self._manifests.items():
-            if kind == "HorizontalPodAutoscaler":
-                spec = mapping_at(manifest.body, ("spec",))
-                target, least = mapping_at(spec, ("scaleTargetRef",)), spec.get("minReplicas")
-                named = str(target.get("kind")), namespace, str(target.get("name"))
-                self._least_replicas[named] = least if isinstance(least, int) else 1
 
     def get(self, kind: str, name: str, namespace: str = "") -> Manifest | None:
         return self._manifests.get((kind, namespace or "default", name))
+
+    def services(self) -> Iterator[Manifest]:
+        return (m for m in self._manifests.values() if (m.body["apiVersion"], m.kind) == ("v1", kinds.SERVICE.name))
 
     def owner_of(self, pod: Pod) -> Manifest | None:
         """Returns the Deployment of its ReplicaSet, or else whichever of its controller and itself the input has."""
@@ -79,10 +79,6 @@ class ManifestIndex:
             candidates.insert(0, ("Deployment", owner.name.rpartition("-")[0]))
         found = (self.get(kind, name, namespace) for kind, name in (*candidates, ("Pod", pod.name)))
         return next(filter(None, found), None)
-
-    def least_replicas(self, workload: Manifest) -> int:
-        """Returns what a HorizontalPodAutoscaler keeps it at, or 0."""
-        return self._least_replicas.get((workload.kind, workload.namespace or "default", workload.name), 0)
 
 
 def protection_problems(body: Json) -> Iterator[Problem]:
@@ -128,7 +124,7 @@ def pdb_findings(
         found, owner = covering(pod, by_namespace[pod.metadata.namespace]), manifests.owner_of(pod)
         by_design.update(pdb.key for pdb in found if opts_for_operator(pod))
         for pdb in found:
-            covered[pdb.key] += max(0 if is_idle(owner) else count, manifests.least_replicas(owner)) if owner else count
+            covered[pdb.key] += 0 if owner and is_idle(owner) and count == 1 else count
         if len(found) > 1:
             overlaps.setdefault(tuple(pdb.key for pdb in found), (found[-1], pod))
     suspects = (pdb for some in by_namespace.values() for pdb in some if pdb.key not in by_design)

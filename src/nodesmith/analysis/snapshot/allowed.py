@@ -24,6 +24,7 @@ from nodesmith.inputs.gates import gated_objects
 from nodesmith.inputs.model import LoadedCluster
 from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.snapshots import SPEC_HASH
+from nodesmith.inputs.stand_ins import STANDS_FOR
 from nodesmith.inputs.workloads import SHAPE_ONLY, as_shape
 from nodesmith.planning.nodes.health import unhealthy_condition
 from nodesmith.providers import bundled
@@ -120,6 +121,7 @@ def _metadata(meta: ObjectMeta, also: Collection[str] = ()) -> ObjectMeta:
         key: value
         for key, value in meta.annotations.items()
         if key in _ANNOTATIONS or key.startswith(keys.OWN_PREFIX) or key in also
+        if key != STANDS_FOR  # it holds a name
     }
     finalizers = tuple(name for name in meta.finalizers if name == keys.TERMINATION)
     return replace(meta, resource_version="", annotations=annotations, finalizers=finalizers)

@@ -61,7 +61,7 @@ def losses(
             fix = "allow jobs to be listed and watched, or add it with -f"
             yield pod, Reason(WORK_WOULD_BE_LOST, message, ref, fix=fix)
         elif key and job:
-            if why := _unaffordable(job, pod, evicted[key] + (going.get(key, 0) if going else 0)):
+            if why := unaffordable(job, pod, evicted[key] + (going.get(key, 0) if going else 0)):
                 fix = f"let it finish, give its Job a podFailurePolicy that ignores DisruptionTarget, {_LET_GO}"
                 yield pod, Reason(WORK_WOULD_BE_LOST, f"pod {pod.key} belongs to Job {key}, {why}", ref, fix=fix)
         elif pod.spec.restart_policy == "Never":
@@ -80,7 +80,7 @@ def drift_waits_until(claim: NodeClaim, pod: Pod, now: datetime) -> datetime | N
     return until if now < until else None
 
 
-def _unaffordable(job: Job, pod: Pod, failures: int) -> str:
+def unaffordable(job: Job, pod: Pod, failures: int) -> str:
     """Returns why the Job cannot lose this pod, as one of so many."""
     spec, status = job.spec, job.status
     if spec.completions is None and status.succeeded:

@@ -6,14 +6,16 @@ from random import Random
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pod_defaults import with_defaults
 from nodesmith.api.karpenter import NodeClaim, NodeClass, NodePool
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, Kind, T
 from nodesmith.api.meta import Json, Object
 from nodesmith.api.pause import Pause, scope_of, with_entry
-from nodesmith.api.unstructured import merged, over_the_wire, without_nulls
+from nodesmith.api.unstructured import mapping_at, merged, over_the_wire, without_nulls
 from nodesmith.cluster.catalogue import InstanceType
+from nodesmith.files.errors import InputError
 from nodesmith.files.faults import fault_from
-from nodesmith.inputs.items import InputObject
+from nodesmith.inputs.items import InputObject, pod_spec_path
 from nodesmith.inputs.objects import claim_of, marks_of_launch, running_node
 from nodesmith.kube.clock import Clock
 from nodesmith.kube.port import Refused
@@ -28,6 +30,8 @@ from nodesmith.sim.cluster.disruption_budgets import PdbStatusController
 from nodesmith.sim.cluster.kubelets import SimKubelets, SimNodes, check_times
 from nodesmith.sim.cluster.node_lifecycle import PodGCController, TaintEvictionController
 from nodesmith.sim.cluster.volumes import VolumeController
+from nodesmith.sim.cluster.workloads.autoscalers import AutoscalerController
+from nodesmith.sim.cluster.workloads.cron_jobs import CronJobController
 from nodesmith.sim.cluster.workloads.daemon_sets import DaemonSetController
 from nodesmith.sim.cluster.workloads.jobs import JobController
 from nodesmith.sim.cluster.workloads.missing_owners import MissingOwnerController, SimDatabaseOperator
@@ -56,7 +60,7 @@ class SimCluster:
         self.refusals = context.timers.refusals  # by object, what the cluster's own controllers are refused
         self._applier = Applier(self.server)
         self.webhooks = AdmissionWebhooks(self.server.all(REPLICA_SET))
-        self.server.review_pod = self.webhooks.review
+        self.server.review_pod = lambda body: self.webhooks.review(with_pod_defaults(self.server, body))
         self.nodes = SimNodes(context)
         self.provider = cloud = SimCloud(context, self.nodes, types, class_kind)
         cloud.boot = boot or cloud.boot
@@ -67,6 +71,8 @@ class SimCluster:
         workloads = DeploymentController, ReplicaSetController, StatefulSetController, DaemonSetController
         for controller in (*workloads, JobController, PodGCController, TaintEvictionController, SimDatabaseOperator):
             controller(context)
+        CronJobController(context)
+        self.autoscalers = AutoscalerController(context)
         cloud.on_broken_node = self.kubelets.broken_nodes.add
 
     async def run(self) -> None:
@@ -97,7 +103,8 @@ class SimCluster:
 
     def scale(self, key: str, replicas: int, kind: Kind[Object] = DEPLOYMENT) -> None:
         spec = {"parallelism" if kind is kinds.JOB else "replicas": replicas}
-        self.server.patch(kind, _qualified(kind, key), {"spec": spec}, USER)
+        self.autoscalers.ask(kind, self.server.patch(kind, _qualified(kind, key), {"spec": spec}, USER), replicas)
+        self.autoscalers.settle()
 
     def pause(self, pool: str = "", seconds: float | None = None, by: str = "the scenario") -> None:
         """Does what `nodesmith pause` does."""
@@ -132,7 +139,7 @@ _OF_ONE_VERSION = ("uid", "resourceVersion", "managedFields")
 
 def _applied_later(manifest: Json) -> bool:
     """The sort key that puts first the kinds that admission looks up."""
-    return manifest.get("kind") not in ("Namespace", "PriorityClass", "StorageClass")
+    return manifest.get("kind") not in ("Namespace", "PriorityClass", "StorageClass", "LimitRange", "RuntimeClass")
 
 
 class Applier:
@@ -177,6 +184,7 @@ class Applier:
         if "uid" in body["metadata"]:
             return self._server.restore(kind, body, USER)
         if body.get("status"):
+            body = with_pod_defaults(self._server, body) if kind is kinds.POD else body
             admitted = admission.admit(kind, body, lambda other: self._server.table(other).views.values())
             return self._server.restore(kind, admitted | {"status": body["status"]}, USER)
         return self._server.create(kind, body, USER)
@@ -193,12 +201,24 @@ class Applier:
 
 def check_pod_times(kind: Kind[Object], body: Json) -> None:
     """Raises Refused for a bad simulated time on a pod or on a workload's template."""
-    if kind is kinds.POD or kind.api_version in ("apps/v1", "batch/v1"):
-        pod = body.get("spec", {}).get("template", body)
+    if path := pod_spec_path(body):
         try:
-            check_times(pod.get("metadata", {}).get("annotations", {}))
+            check_times(mapping_at(body, (*path[:-1], "metadata", "annotations")))
         except ValueError as error:
             raise admission.invalid(kind, body, str(error)) from None
+
+
+def with_pod_defaults(server: ApiServer, pod: Json) -> Json:
+    """Applies LimitRanges and the RuntimeClass to a new pod. Raises Refused."""
+    namespace, spec = pod["metadata"].get("namespace") or "default", pod.get("spec", {})
+    ranges = [
+        found for _, found in sorted(server.all(kinds.LIMIT_RANGE).items()) if found.metadata.namespace == namespace
+    ]
+    runtime = server.get(kinds.RUNTIME_CLASS, str(spec.get("runtimeClassName")))
+    try:
+        return pod | {"spec": with_defaults(spec, ranges, runtime)} if ranges or runtime else pod
+    except ValueError as error:
+        raise Refused(f"admission refuses the pod: {error}", 403) from None
 
 
 def _with_removals(before: Json, now: Json) -> Json:
@@ -220,7 +240,12 @@ def apply_items(cluster: SimCluster, items: Sequence[InputObject]) -> None:
         try:
             cluster.apply(manifest.body)
         except Refused as error:
-            raise fault_from(manifest, complaint(error)) from None
+            hint = "; substitute its variables first, as with envsubst" * ("${" in f"{manifest.name}{error}")
+            raise fault_from(manifest, complaint(error) + hint) from None
+    try:
+        cluster.autoscalers.settle()
+    except Refused as error:
+        raise InputError(f"an autoscaler asks for too many pods: {complaint(error)}") from None
 
 
 def complaint(error: Refused) -> str:

@@ -4,7 +4,10 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.autoscalers import Autoscaler
+from nodesmith.api.core.cron_jobs import CronJob
 from nodesmith.api.core.duration import NEVER
+from nodesmith.api.core.pod_defaults import LimitRange, RuntimeClass
 from nodesmith.api.karpenter import NodePool, PoolOrClass
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
 from nodesmith.api.meta import Json, Object
@@ -12,7 +15,8 @@ from nodesmith.api.reasons import some
 from nodesmith.api.unstructured import merged
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import suggestion
-from nodesmith.inputs.items import InputObject
+from nodesmith.inputs.items import InputObject, first_problem
+from nodesmith.inputs.stand_ins import STANDS_FOR, scale_name
 from nodesmith.kube.port import Refused
 from nodesmith.sim.cluster.cluster import SimCluster, apply_items, check_pod_times
 from nodesmith.sim.observer import USER
@@ -63,6 +67,9 @@ def _patch(cluster: SimCluster, action: schema.Patch, location: ScenarioLocation
         raise location.at("merge").fault(problems[0])
     if len({pool.spec.replicas is None for pool in (found, patched) if isinstance(pool, NodePool)}) > 1:
         raise location.at("merge").fault("spec.replicas: it cannot be added to or removed from an existing pool")
+    if isinstance(patched, CronJob | Autoscaler | LimitRange | RuntimeClass) and (bad := first_problem(patched)):
+        raise location.at("merge", *bad[0]).fault(bad[1])
+    cluster.autoscalers.settle()
     return f"patch {action.target}"
 
 
@@ -73,7 +80,8 @@ def _scale(cluster: SimCluster, action: schema.Scale, number: int, location: Sce
         raise location.at("target").fault(f"NodePool {found.name} has no replicas, so its size follows its pods")
     replicas = action.replicas if isinstance(action.replicas, int) else action.replicas[number % len(action.replicas)]
     cluster.scale(found.key, replicas, kind)
-    return f"scale {action.target} to {replicas}"
+    held: int = cluster.server.body(kind, found.key)["spec"].get("replicas", replicas)
+    return f"scale {action.target} to {replicas}" + f", which its autoscaler makes {held}" * (held != replicas)
 
 
 def _roll_out(cluster: SimCluster, action: schema.Rollout, location: ScenarioLocation) -> str:
@@ -133,6 +141,8 @@ _SHORT_NAMES = {
     "pdb": "poddisruptionbudget",
     "pvc": "persistentvolumeclaim",
     "ns": "namespace",
+    "cj": "cronjob",
+    "hpa": "horizontalpodautoscaler",
 }
 
 
@@ -142,10 +152,22 @@ def parse_target(cluster: SimCluster, target: str, location: ScenarioLocation) -
     served = [kind for kind in cluster.server.kinds if kind is not kinds.EVENT]
     word = _SHORT_NAMES.get(word.lower(), word.lower())
     kind = next((kind for kind in served if word in (kind.name.lower(), kind.plural)), None)
+    if kind is None and (found := _stand_in_for(cluster, word, names)):
+        return found
     if kind is None or not all(names) or len(names) not in (1, 1 + kind.namespaced):
         hint = "" if kind else suggestion(word, (kind.name.lower() for kind in served))
         raise location.fault(f"{target!r} is not KIND/NAME or KIND/NAMESPACE/NAME of a simulated kind{hint}")
     return kind, "/".join(["default", *names] if kind.namespaced and len(names) == 1 else names)
+
+
+def _stand_in_for(cluster: SimCluster, word: str, names: Sequence[str]) -> tuple[Kind[Object], str] | None:
+    """Finds the workload that stands in for an object of another kind, such as `rollout/NAME`."""
+    wanted = "/".join([word, *(["default"] if len(names) == 1 else []), *names])
+    for kind in (DEPLOYMENT, STATEFUL_SET, kinds.DAEMON_SET, kinds.JOB, kinds.CRON_JOB):
+        for found in cluster.server.all(kind).values():
+            if STANDS_FOR in found.metadata.annotations and scale_name(kind, found) == wanted:
+                return kind, found.key
+    return None
 
 
 def find_target(

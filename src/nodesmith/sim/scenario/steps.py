@@ -10,7 +10,6 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from random import Random
-from typing import Any
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import format_duration
@@ -20,9 +19,9 @@ from nodesmith.api.core.taints import Taint
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json
 from nodesmith.api.reasons import some
-from nodesmith.api.unstructured import merged
+from nodesmith.api.unstructured import mapping_at, merged
 from nodesmith.files.errors import InputError
-from nodesmith.inputs.items import Warn
+from nodesmith.inputs.items import Warn, pod_spec_path
 from nodesmith.kube.port import NotFound, Refused
 from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.cluster.cloud import SPOT_NOTICE_SECONDS, Shortage
@@ -278,10 +277,9 @@ def _check_names(cluster: SimCluster, entry: LoadedStep, pools: set[str], images
 
 def _images(cluster: SimCluster) -> Iterator[str]:
     for kind in cluster.server.kinds:
-        if kind is kinds.POD or kind.group in ("apps", "batch"):
-            for body in cluster.server.table(kind).bodies.values():
-                spec: Any = body["spec"].get("template", body)["spec"]
-                yield from (str(c.get("image")) for c in (*spec["containers"], *spec.get("initContainers", ())))
+        for body in cluster.server.table(kind).bodies.values():
+            spec = mapping_at(body, path) if (path := pod_spec_path(body)) else {}
+            yield from (str(c.get("image")) for c in (*spec.get("containers", ()), *spec.get("initContainers", ())))
 
 
 def _check_scope(
