@@ -190,7 +190,8 @@ BOX = "spec:\n  containers:\n  - name: a\n  - name: b\n"
         (POD + BOX + "    image: [a]", "9: Pod x: spec.containers[1].image: expected text"),
         (POD + "  creationTimestamp: 2026-01-01T00:00:00\n" + BOX, "5: Pod x: metadata.creationTimestamp"),
         (
-            "apiVersion: apps/v1\nkind: StatefulSet\nspec: {volumeClaimTemplates: [{metadata: data}]}",
+            "apiVersion: apps/v1\nkind: StatefulSet\nspec: {volumeClaimTemplates: [{metadata: data}],"
+            " template: {spec: {containers: [{}]}}}",
             "1: StatefulSet: its PersistentVolumeClaim: ",
         ),
         (POD + "spec: {}", "5: Pod x: spec.containers: required"),

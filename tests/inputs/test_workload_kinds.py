@@ -107,7 +107,8 @@ SCALED = m.pod_template("app", annotations={"autoscaling.knative.dev/min-scale":
     ("objects", "pods"),
     [
         ([m.rollout("web", 3)], {"Deployment/web": 3}),
-        ([m.rollout("web", None), m.hpa("web", 5, kind="Rollout"), m.hpa("web", 9)], {"Deployment/web": 5}),
+        ([m.rollout("web", None), m.hpa("web", 5, kind="Rollout")], {"Deployment/web": 5}),
+        ([m.rollout("web", None), m.hpa("web", 5)], {"Deployment/web": 1}),
         (
             [m.deployment("web", 1), merged(REFERRING, {"spec": {"workloadRef": REF}})],
             {"Deployment/web": 1, "Deployment/web-rollout": 4},

@@ -149,7 +149,7 @@ def test_new_pods_pass_admission(tmp_path):
     outcome = run(tmp_path, keeping_pool(), *workloads, limits, kata, span="5m")
     assert (types_of(outcome), outcome.launches, outcome.pending_pods, outcome.violations) == (["s8"], 1, [], [])
     [waiting] = outcome.waiting
-    assert "under LimitRange limits, container main requests 3 cpu" in waiting.reason
+    assert "under LimitRange limits, container main requests 3 cpu" in waiting.message
 
 
 def test_a_pod_may_select_a_label_of_a_provider_that_is_not_installed(tmp_path):
