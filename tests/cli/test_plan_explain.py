@@ -212,3 +212,18 @@ def test_a_terminal_gets_styles_unless_no_color_is_set(environment, styled):
     with os.fdopen(ours, "rb", buffering=0) as terminal, os.fdopen(theirs, "wb") as screen:
         subprocess.run(argv, stdout=screen, env=os.environ | environment, check=True)
         assert (b"\x1b" in terminal.read(4096)) == styled
+
+
+def test_a_hand_written_rollout_and_cronjob_go_by_their_own_names(nodesmith, tmp_path):
+    rollout = m.deployment("web", 2) | {"apiVersion": "argoproj.io/v1alpha1", "kind": "Rollout"}
+    runs = {"schedule": "*/5 * * * *", "jobTemplate": {"spec": m.job("tick", run_time="1m")["spec"]}}
+    manifests = write_manifests(
+        tmp_path / "in.yaml", m.pool(), rollout, m.job("tick") | {"kind": "CronJob", "spec": runs}
+    )
+    given = "-f", manifests, "--instance-types-file-path", write_small_catalogue(tmp_path)
+    assert nodesmith("explain", "ro/web", *given)[1].startswith("rollout/default/web has 2 pods")
+    assert nodesmith("explain", "cj/tick", *given)[1].startswith("cronjob/default/tick has no pod")
+    assert "rollout/default/web  node " in nodesmith("plan", *given)[1]
+    harm = json.loads(nodesmith("simulate", *given, "--for", "9m", "-o", "json")[1])["harm"]
+    ended = {one["workload"]: one["completedJobs"] > 0 for one in harm["workloads"]}
+    assert ended == {"rollout/default/web": False, "cronjob/default/tick": True}

@@ -8,6 +8,7 @@ from nodesmith.api.core.pods import Pod, deployment_of
 from nodesmith.api.meta import OwnerReference
 from nodesmith.cluster.model import Cluster
 from nodesmith.files.manifests import Manifest
+from nodesmith.inputs.stand_ins import written_name
 from nodesmith.planning.rules.lost_work import job_key
 
 # These kinds are named after their own controllers, with a hash of the template or the minute of the run.
@@ -22,6 +23,8 @@ def workload_names(cluster: Cluster, pod: Pod) -> list[str]:
     if (owner := pod.controller) is None or pod.is_static:
         return []
     namespace, job = pod.metadata.namespace, cluster.jobs.get(job_key(pod))
+    if written := written_name(pod.metadata, namespace):  # it may be one part of an object with several templates
+        return list(dict.fromkeys((written, "/".join(written.split("/")[:3]))))
     own, *presumed = presumed_names(owner.kind, namespace, owner.name)
     if job:
         return [own, *([f"{job.controller.kind.lower()}/{namespace}/{job.controller.name}"] if job.controller else [])]

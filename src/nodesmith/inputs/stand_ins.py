@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.selectors import label_integer
 from nodesmith.api.kinds import Kind
-from nodesmith.api.meta import Json, Object
+from nodesmith.api.meta import Json, Object, ObjectMeta
 from nodesmith.api.unstructured import mapping_at, merged, without_nulls
 from nodesmith.files.documents import Step
 from nodesmith.files.manifests import Manifest
@@ -38,6 +38,12 @@ def scale_name(kind: Kind[Object], workload: Object) -> str:
     """Returns the `kind/namespace/name` by which autoscalers and scenarios know a workload."""
     word, _, name = workload.metadata.annotations.get(STANDS_FOR, f"{kind.name}/{workload.name}").partition("/")
     return f"{word.lower()}/{workload.metadata.namespace or 'default'}/{name}"
+
+
+def written_name(pod: ObjectMeta, namespace: str) -> str:
+    """Returns a name such as `rollout/shop/web` for a stand-in's pod or pod template, and "" for any other."""
+    word, _, name = pod.annotations.get(STANDS_FOR, "").partition("/")
+    return f"{word.lower()}/{namespace}/{name}" if name else ""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.core.workloads import Deployment, Job, ReplicaSet, StatefulSet
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
+from nodesmith.inputs.stand_ins import written_name
 from nodesmith.planning.rules.lost_work import job_key, runs_to_completion
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.workloads.base import controller_of, is_active
@@ -169,7 +170,8 @@ class HarmRecorder(SimObserver):
     def _workload_of(self, pod: Pod) -> _Workload:
         server = self._cluster.server
         owner = controller_of(server, pod, REPLICA_SET) or controller_of(server, pod, kinds.JOB)
-        workload = self._named(_name(owner) if owner else workload_of(pod))
+        written = written_name(pod.metadata, pod.metadata.namespace)
+        workload = self._named(written or (_name(owner) if owner else workload_of(pod)))
         workload.is_daemon = pod.is_daemon
         workload.serves = not (pod.is_daemon or runs_to_completion(pod))
         return workload
@@ -207,6 +209,8 @@ def _has_ended(job: Job) -> bool:
 
 def _name(obj: _Replicated | Job) -> str:
     """Such as `deployment/shop/web`. A Job goes by its CronJob's name, and a ReplicaSet by its Deployment's."""
+    if written := written_name(obj.spec.template.metadata, obj.metadata.namespace):
+        return written
     if isinstance(obj, Job | ReplicaSet) and (owner := obj.controller):
         return f"{owner.kind.lower()}/{obj.metadata.namespace}/{owner.name}"
     return f"{type(obj).__name__.lower()}/{obj.key}"

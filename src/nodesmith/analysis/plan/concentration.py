@@ -8,6 +8,7 @@ from nodesmith.api import keys
 from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
+from nodesmith.inputs.stand_ins import written_name
 from nodesmith.planning.rules.lost_work import runs_to_completion
 
 BILL = "bill"
@@ -48,8 +49,8 @@ def _amounts(cluster: Cluster) -> dict[str, _ByNode]:
     replicas: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for node in cluster.nodes.values():
         for state in node.workloads:
-            if _is_replica(state.pod):
-                replicas[workload_of(state.pod)][node.name] += 1
+            if _is_replica(pod := state.pod):
+                replicas[written_name(pod.metadata, pod.metadata.namespace) or workload_of(pod)][node.name] += 1
     found: dict[str, _ByNode] = {name: counts for name, counts in replicas.items() if counts.total() > 1}
     if sum(len(node.workloads) for node in cluster.nodes.values()) > 1:
         found[BILL] = {node.name: price for node in cluster.nodes.values() if (price := cluster.price_of(node))}
