@@ -11,6 +11,7 @@ from nodesmith.files.errors import InputError
 from nodesmith.inputs import load
 from nodesmith.inputs.gates import add_gated_objects
 from nodesmith.providers import bundled
+from nodesmith.replay.templates import LIVE_KINDS, Owner, Templates
 from tests.support import manifests as m
 from tests.support.controllers.gates import ALL_GATES
 from tests.support.inputs.sources import plan_of, told
@@ -87,3 +88,14 @@ def test_jobs_are_read_and_add_no_pods(plane, tmp_path):
     for source in (live, load([snapshot])):
         assert (source.cluster.jobs["default/batch"].spec.backoff_limit, source.warnings) == (2, [])
         assert source.get(kinds.POD, "default/batch-0") is None
+
+
+def test_a_replay_also_gets_the_workloads_that_have_no_pods_now(plane):
+    spec = {"schedule": "@hourly", "suspend": True, "jobTemplate": {"spec": m.job("report", cpu="300m")["spec"]}}
+    report = {"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "report"}, "spec": spec}
+    plane.apply(m.deployment("idle", 0, "700m"), report)
+    templates = Templates(load(kubeconfig=plane.kubeconfig, also=LIVE_KINDS))
+    specs = (
+        templates.spec(Owner(kind, "default", name)) for kind, name in (("Deployment", "idle"), ("CronJob", "report"))
+    )
+    assert [spec.template.spec.containers[0].resources.requests["cpu"] for spec in specs] == ["700m", "300m"]

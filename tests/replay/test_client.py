@@ -25,7 +25,7 @@ class Gateway(HTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.behind, self.replies, self.seen = behind, [], []
         self.url = f"http://127.0.0.1:{self.server_port}{PREFIX}"
-        self.tls = None
+        self.tls, self.refusals = None, []
 
     def get_request(self):
         connection, address = super().get_request()
@@ -49,6 +49,7 @@ class Handler(BaseHTTPRequestHandler):
             with opener.open(self.server.behind + self.path.removeprefix(PREFIX), form) as answer:
                 return 200, answer.read().decode()
         except urllib.error.HTTPError as error:
+            self.server.refusals.append(error.code)
             return error.code, error.read().decode()
 
     def log_message(self, *_):
@@ -152,6 +153,11 @@ def test_an_unreachable_server_is_named(ask):
     printed = ask("bare", "--bearer-token", TOKEN, url=url)
     assert printed.status == 2
     assert printed.warning(f"Prometheus at {url} is unreachable")
+
+
+def test_a_range_with_too_many_samples_is_halved(ask, gateway):
+    printed = ask("busy", url=gateway.url)
+    assert (printed.replicas("web"), 422 in gateway.refusals) == ({"0s": 3, "30m": 6, "2h": 2}, True)
 
 
 def test_more_steps_than_one_query_may_have_are_asked_in_parts(ask):

@@ -76,7 +76,7 @@ def test_every_gap_and_guess_is_reported_and_kept_in_the_file(busy):
     assert busy.warning("keep the input's replicas").endswith(": deployment/default/unscraped")
     assert busy.warning("past requests").endswith(": deployment/default/canary, deployment/default/gone")
     assert all(f"warning: {note}\n" in busy.err for note in busy.spec["recorded"]["notes"])
-    assert len(busy.spec["recorded"]["notes"]) >= 5
+    assert len(busy.spec["recorded"]["notes"]) == busy.err.count("warning: ")
 
 
 def test_a_workload_that_the_input_lacks_has_the_requests_of_all_its_containers(busy):
@@ -214,3 +214,24 @@ def test_the_wrong_metrics_are_an_error_with_the_url(ask, prometheus, cluster, m
 def test_clusters_are_also_told_apart_by_their_label_alone(ask):
     printed = ask("", "--selector", '{cluster=~"bare|karpenter"}')
     assert printed.warning("several clusters").endswith('cluster="bare", cluster="karpenter"')
+
+
+def test_other_kinds_are_replayed_once_and_with_what_admission_gives_them(ask):
+    def custom(kind, name, **spec):
+        return {"apiVersion": "argoproj.io/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "kata"}, "handler": "kata"}
+    manifests = [
+        m.pool(),
+        runtime | {"overhead": {"podFixed": {"cpu": "250m"}}},
+        m.deployment("web", 1, runtimeClassName="kata"),
+        m.deployment("canary", 0, "700m"),
+        custom("Rollout", "canary", replicas=5, workloadRef={"kind": "Deployment", "name": "canary"}),
+        custom("Workflow", "build", template=m.pod_template("build", restartPolicy="Never")),
+    ]
+    printed = ask("busy", manifests=manifests)
+    canary, web = (printed.object("Deployment", name)["spec"] for name in ("canary", "web"))
+    assert (canary["replicas"], printed.object("Deployment", "canary-rollout")) == (2, None)
+    assert canary["template"]["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "700m"
+    assert web["template"]["spec"]["overhead"] == {"cpu": "250m"}
+    assert (len(printed.steps("runJob", "step")), printed.object("Job", "build")) == (1, None)

@@ -1,15 +1,10 @@
-"""The workloads may come from a dump, a snapshot or a live cluster."""
+"""The workloads may come from a dump or a snapshot. tests/inputs/test_live.py has the live cluster."""
 
 from datetime import timedelta
 
-import pytest
-
 from nodesmith.analysis.snapshot import snapshot_lines
-from nodesmith.api.unstructured import merged
 from nodesmith.inputs import load
-from nodesmith.providers import bundled
 from nodesmith.sim.run import simulate
-from tests.support import manifests as m
 from tests.support.inputs import dumps
 from tests.support.replay.past import WINDOW, scenario_command
 
@@ -47,19 +42,3 @@ def test_a_dump_without_workloads_and_its_snapshot_replay_from_their_pods(promet
     assert (outcome.waiting, outcome.violations, outcome.cost.before) == ([], [], node["price"])
     daemons = 2 * len(outcome.nodes)
     assert sum(found.pods for found in outcome.nodes) == daemons + 28 + 4  # two services have grown from 2 to 4
-
-
-@pytest.mark.control_plane(crds=bundled.manifests(provider="kwok"), controllers=[])
-def test_a_live_cluster_gives_workloads_that_have_no_pods_now(prometheus, fresh_control_plane):
-    idle = merged(m.deployment("web", 0, "700m"), {"spec": {"strategy": {"type": "Recreate"}}})
-    job = {"spec": m.job("report", cpu="300m")["spec"]}
-    report = {"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "report"}}
-    fresh_control_plane.apply(
-        m.node_class(), m.pool(), idle, report | {"spec": {"schedule": "@hourly", "jobTemplate": job}}
-    )
-    live = "--kubeconfig", fresh_control_plane.kubeconfig
-    printed = scenario_command("--prometheus", prometheus, *WINDOW, "--selector", "cluster=busy", *live)
-    web, copy = printed.object("Deployment", "web")["spec"], printed.object("Job", "report-template")["spec"]
-    assert (web["replicas"], web["strategy"]["type"]) == (3, "Recreate")
-    sizes = [spec["template"]["spec"]["containers"][0]["resources"]["requests"]["cpu"] for spec in (web, copy)]
-    assert sizes == ["700m", "300m"]

@@ -76,8 +76,12 @@ def read_source(
     catalogue: Path | None,
     provider: str | None = None,
     also: "Sequence[Kind[Object]]" = (),
+    unsaid: tuple[str, ...] = (),
 ) -> "LoadedCluster":
-    """Loads the cluster that the options name, and prints the warnings. Raises InputError or KubeconfigError."""
+    """Loads the cluster that the options name, and prints the warnings. Raises InputError or KubeconfigError.
+
+    `also` are more kinds to list in a live cluster, and `unsaid` the beginnings of warnings that do not apply.
+    """
     from nodesmith.analysis.plan.selectors import selector_notices
     from nodesmith.inputs import load
     from nodesmith.inputs.ignored_fields import ignored_fields
@@ -98,7 +102,8 @@ def read_source(
     in_vain = ignored_fields(source.given.items.values())
     source = replace(source, notices=[*source.notices, *in_vain, *selector_notices(source)])
     for warning in source.warnings:
-        warn(warning)
+        if not warning.startswith(unsaid):
+            warn(warning)
     return source
 
 

@@ -10,7 +10,7 @@ from nodesmith.api import kinds
 from nodesmith.replay.period import Period
 from nodesmith.replay.replicas import NO_OWNER
 from nodesmith.replay.series import COARSE, SPARSE, Run, Series, SeriesReader, values_of
-from nodesmith.replay.templates import CRON_JOB, Owner
+from nodesmith.replay.templates import Owner
 from nodesmith.sim.scenario.schema import WorldSpec
 
 JOB_START, JOB_END = "kube_job_status_start_time", "kube_job_status_completion_time"
@@ -56,9 +56,9 @@ async def read_runs(reader: SeriesReader, period: Period) -> tuple[list[PastRun]
     ends = await of_jobs(JOB_END, COARSE)
     active = await reader.read("kube_job_status_active", "namespace", "job_name", positive=True)
     widths, totals = [await of_jobs(f"kube_job_spec_{name}", SPARSE) for name in ("parallelism", "completions")]
-    where = f'owner_kind="{CRON_JOB}"'
+    where = f'owner_kind="{kinds.CRON_JOB.name}"'
     owners = await reader.read("kube_job_owner", "namespace", "job_name", "owner_name", every=SPARSE, where=where)
-    families = {(namespace, name): Owner(CRON_JOB, namespace, owner) for namespace, name, owner in owners}
+    families = {(namespace, name): Owner(kinds.CRON_JOB.name, namespace, owner) for namespace, name, owner in owners}
     pods = await reader.read(POD_INFO, *_POD_LABELS, every=SPARSE, where='created_by_kind="Job"')
     pod_starts = await reader.read("kube_pod_start_time", "namespace", "pod", every=SPARSE) if pod_ends else {}
     samples, pod_spans = {}, defaultdict[tuple[str, ...], list[tuple[float, float]]](list)

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
@@ -19,7 +18,7 @@ from nodesmith.inputs.workloads import is_shape_only
 from nodesmith.replay.history import History, span_text
 from nodesmith.replay.jobs import JOB_START, PastRun
 from nodesmith.replay.pods import REQUESTS, PastPod
-from nodesmith.replay.templates import CRON_JOB, Owner, Templates, as_json, manifest_of, reusable
+from nodesmith.replay.templates import Owner, Templates, as_json, manifest_of, reusable
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import job_from
 
@@ -147,13 +146,8 @@ class Script:
         return kept
 
     def _add_runs(self, kept: set[Owner]) -> None:
-        # The loader turns a kind such as a CloneSet into a workload of the same name.
-        written = {owner.key for owner in self._templates.written if owner.has_replicas}
-        runs = [
-            run
-            for run in self._history.runs
-            if run.own.kind == kinds.JOB.name or not (run.family in kept or run.family.key in written)
-        ]
+        kept = kept | {written for owner, written in self._templates.stands_for.items() if owner.has_replicas}
+        runs = [run for run in self._history.runs if run.own.kind == kinds.JOB.name or run.family not in kept]
         models = {run.family: run.own for run in runs if self._templates.has(run.own)}
         specs: dict[Owner, JobSpec | None] = {}
         for run in runs:
@@ -167,7 +161,7 @@ class Script:
                     self._remark_source(run.family, found=found is not None)
             if spec := specs[model]:
                 self._add_run(run, spec)
-        self.replayed += sorted({run.family.target for run in runs if run.family.kind == CRON_JOB})
+        self.replayed += sorted({run.family.target for run in runs if run.family.kind == kinds.CRON_JOB.name})
         pods = {run.family: None for run in runs if run.own.kind == kinds.POD.name}
         self._remark("each pod of these is replayed as a Job that cannot afford an eviction", pods)
 
@@ -188,7 +182,7 @@ class Script:
     def _job_template(self, run: PastRun, spec: JobSpec) -> Json:
         """Returns the suspended Job that the run is a copy of. Runs that are alike share one."""
         family, namespace = run.family, run.own.namespace
-        owner = family.name if family.kind == CRON_JOB else ""
+        owner = family.name if family.kind == kinds.CRON_JOB.name else ""
         pod = spec.template.spec
         pod = replace(pod, restart_policy="Never") if pod.restart_policy == "Always" else pod
         spec = replace(spec, template=replace(spec.template, spec=pod), suspend=True, parallelism=1, completions=1)
@@ -199,20 +193,22 @@ class Script:
             self._job_names.add(f"{namespace}/{name}")
             body = manifest_of(Owner(kinds.JOB.name, namespace, name), as_json(spec))
             if owner:
-                reference = {"apiVersion": "batch/v1", "kind": CRON_JOB, "name": owner, "uid": family.target}
+                reference = {"apiVersion": "batch/v1", "kind": kinds.CRON_JOB.name, "name": owner, "uid": family.target}
                 body["metadata"]["ownerReferences"] = [reference | {"controller": True}]
             self._job_templates[sort] = body
             self.objects.append(body)
         return self._job_templates[sort]
 
     def _add_unrecorded_jobs(self) -> None:
-        templates, ran = self._templates, Counter(run.family for run in self._history.runs)
-        for owner, (schedule, _) in templates.cron_jobs.items():
-            if not ran[owner] and (spec := templates.spec(owner)):
+        templates, ran = self._templates, {run.family for run in self._history.runs}
+        for owner, cron_job in templates.cron_jobs.items():
+            if owner not in ran and (spec := templates.spec(owner)):
                 self._remark(f"{JOB_START} has no run of these, so they run on their schedules", [owner])
-                self.objects.append(manifest_of(owner, schedule | {"jobTemplate": {"spec": as_json(spec)}}))
+                self.objects.append(manifest_of(owner, as_json(cron_job) | {"jobTemplate": {"spec": as_json(spec)}}))
         for owner in dict.fromkeys((*templates.written, *templates.pods)):
             if owner.kind != kinds.JOB.name or owner in self._history.jobs or not templates.running(owner):
+                continue
+            if templates.stands_for.get(owner) in ran:
                 continue
             job, spec = templates.written.get(owner), templates.spec(owner)
             if job and spec and not (job.metadata.creation_timestamp or is_shape_only(job)):

@@ -1,7 +1,6 @@
 """The workloads of the input as templates for a replay, with no more in them than a snapshot has."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,12 +22,12 @@ from nodesmith.api.core.selectors import LabelSelector
 from nodesmith.api.core.workloads import DeploymentSpec, JobSpec, ReplicaSetSpec, StatefulSetSpec
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json, Object, ObjectMeta
-from nodesmith.api.unstructured import over_the_wire, without_nulls
+from nodesmith.api.unstructured import over_the_wire
 from nodesmith.inputs.model import LoadedCluster
+from nodesmith.inputs.stand_ins import STANDS_FOR
 from nodesmith.inputs.workloads import WORKLOAD_KINDS, Workload
 
-CRON_JOB = "CronJob"
-LIVE_KINDS = (DEPLOYMENT, STATEFUL_SET, kinds.Kind("batch/v1", CRON_JOB, "cronjobs", Object, namespaced=True))
+LIVE_KINDS = (DEPLOYMENT, STATEFUL_SET, kinds.CRON_JOB)
 """What a replay needs of a live cluster, beyond what a plan does."""
 REPLAYED = f"{keys.OWN_PREFIX}replayed"
 Spec = ReplicaSetSpec | JobSpec
@@ -46,7 +45,7 @@ _OF_ONE_POD = {
     *_JOB_LABELS,
     *(f"batch.kubernetes.io/{name}" for name in _JOB_LABELS),
 }
-_SCHEDULE = ("schedule", "timeZone", "concurrencyPolicy", "suspend", "startingDeadlineSeconds")
+_ROLLOUT = "Rollout"
 _LONGEST_LABEL = 63
 
 
@@ -76,8 +75,9 @@ class Templates:
     def __init__(self, source: LoadedCluster) -> None:
         self._source = source
         self.written: dict[Owner, Workload] = {}
-        self.cron_jobs: dict[Owner, tuple[Json, JobSpec]] = dict(_cron_jobs(source))
-        """The fields of each one's schedule, and its Jobs' spec."""
+        self.cron_jobs = {_owner(kinds.CRON_JOB, found): found.spec for found in source.all(kinds.CRON_JOB)}
+        self.stands_for: dict[Owner, Owner] = {}
+        """For each stand-in, the object that was written, which owns the real pods."""
         self.pods: dict[Owner, list[Pod]] = {}
         """The oldest first. A pod without an owner is its own."""
         self.daemon_sets = [found.key for found in source.all(kinds.DAEMON_SET)]
@@ -87,7 +87,13 @@ class Templates:
             for found in source.all(kind):
                 assert isinstance(found, Workload)
                 if not (kind is REPLICA_SET and found.controller):
-                    self.written[Owner(kind.name, found.metadata.namespace, found.name)] = found
+                    self.written[_owner(kind, found)] = found
+        for owner, found in list(self.written.items()):
+            if mark := found.metadata.annotations.get(STANDS_FOR):
+                kind_name, name, *_ = [*mark.split("/"), ""]
+                self.stands_for[owner] = Owner(kind_name, owner.namespace, name)
+                if kind_name == _ROLLOUT:  # it has another name if its `workloadRef` has this one
+                    self.written[owner._replace(name=name)] = self.written.pop(owner)
         for pod in sorted(source.all(kinds.POD), key=lambda pod: pod.age_order):
             if not (pod.is_daemon or pod.is_static):
                 self.pods.setdefault(self._owner_of(pod), []).append(pod)
@@ -141,7 +147,7 @@ class Templates:
 
     def _own_spec(self, owner: Owner) -> Spec | None:
         if owner in self.cron_jobs:
-            return self.cron_jobs[owner][1]
+            return self.cron_jobs[owner].job_template.spec
         return self.written[owner].spec if owner in self.written else None
 
     def _owner_of(self, pod: Pod) -> Owner:
@@ -153,17 +159,13 @@ class Templates:
         between = self._source.get(REPLICA_SET, f"{namespace}/{owner.name}") if owner.kind == REPLICA_SET.name else None
         if between and between.controller:
             return Owner(DEPLOYMENT.name, namespace, between.controller.name)
-        return Owner(owner.kind, namespace, owner.name)
+        own = Owner(owner.kind, namespace, owner.name)
+        written = self.stands_for.get(own)
+        return own._replace(name=written.name) if written and written.kind == _ROLLOUT else own
 
 
-def _cron_jobs(source: LoadedCluster) -> Iterator[tuple[Owner, tuple[Json, JobSpec]]]:
-    for manifest in source.manifests:
-        if manifest.kind == CRON_JOB and manifest.body["apiVersion"].startswith("batch/"):
-            with suppress(KeyError, TypeError, msgspec.ValidationError):  # the loader says what is wrong with it
-                spec = without_nulls(manifest.body["spec"])
-                job = msgspec.convert(spec["jobTemplate"]["spec"], JobSpec)
-                schedule = {name: spec[name] for name in _SCHEDULE if name in spec}
-                yield Owner(CRON_JOB, manifest.namespace or "default", manifest.name), (schedule, job)
+def _owner(kind: kinds.Kind[Object], workload: Object) -> Owner:
+    return Owner(kind.name, workload.metadata.namespace, workload.name)
 
 
 def _template_of(pod: Pod, written: PodTemplate | None) -> PodTemplate:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 
+from nodesmith.api.unstructured import mapping_at
 from nodesmith.files.manifests import Manifest
 from nodesmith.sim.outcome import RecordedSummary, SimulationCost
 from nodesmith.sim.scenario.schema import Recorded, RecordedNode
@@ -55,9 +56,7 @@ def without_replayed(manifests: Sequence[Manifest], recorded: Recorded) -> list[
         namespace = manifest.namespace or "default"
         if manifest.kind == "CronJob":
             return f"cronjob/{namespace}/{manifest.name}"
-        spec = manifest.body.get("spec")
-        if not (isinstance(spec, dict) and isinstance(scaled := spec.get("scaleTargetRef"), dict)):
-            return ""
+        scaled = mapping_at(manifest.body, ("spec", "scaleTargetRef"))
         kind = scaled.get("kind") if scaled.get("kind") in ("StatefulSet", "ReplicaSet") else "Deployment"
         return f"{str(kind).lower()}/{namespace}/{scaled.get('name')}"
 
