@@ -64,7 +64,7 @@ def test_text_tells_the_story_and_names_stay_text(simulate, small):
     assert "0:00:01  0.1000  launched 1 node: 1 s2\n" in out
     assert "> roll out deployment/web with image [red]x\\x1b[2J\n" in out
     assert " and 2 like it: " in out
-    assert "Promises      all kept" in out
+    assert "Promises          all kept" in out
 
 
 def test_a_long_timeline_is_cut_in_the_middle(simulate, small):
@@ -107,6 +107,12 @@ def test_every_scheduler_mode_is_offered():
 @pytest.mark.parametrize("name", ["shop-bad-day.yaml", "shop-reports.yaml"])
 def test_the_long_examples_pass_their_rehearsal(simulate, name):
     assert simulate("-f", EXAMPLES / "shop", "-f", EXAMPLES / "scenarios" / name, "--for", "1s")[0] == 0
+
+
+def test_the_readmes_day_and_its_variant_pass_their_rehearsal(simulate, monkeypatch):
+    monkeypatch.chdir(EXAMPLES.parent)
+    (command,) = (line for line in Path("README.md").read_text().splitlines() if "--variant" in line)
+    assert simulate(*command.replace("--variant", "-f").split()[3:], "--for", "1s")[0] == 0
 
 
 def test_the_demo_scales_up_and_down(simulate):

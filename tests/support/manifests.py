@@ -121,10 +121,10 @@ def pdb(app, **limit):
     }
 
 
-def service(app, **selector):
-    """Other keywords are further labels that it selects."""
-    spec = {"selector": {"app": app} | selector, "ports": [{"port": 80}]}
-    return {"apiVersion": "v1", "kind": "Service", "metadata": {"name": app, "namespace": "default"}, "spec": spec}
+def service(name, **selector):
+    """It selects the app of its own name, unless the keywords give labels."""
+    spec = {"selector": selector or {"app": name}, "ports": [{"port": 80}]}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": {"name": name, "namespace": "default"}, "spec": spec}
 
 
 def selects(app):
@@ -176,3 +176,47 @@ def buffer(name, *, deployment=None, **spec):
         "metadata": {"name": name, "namespace": "default"},
         "spec": (ref if deployment else {"podTemplateRef": {"name": name}}) | spec,
     }
+
+
+def custom(api_version, kind, name, **spec):
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+def rollout(name, replicas, cpu="100m", **options):
+    return deployment(name, replicas, cpu, **options) | {"apiVersion": "argoproj.io/v1alpha1", "kind": "Rollout"}
+
+
+def hpa(name, least, most=100, kind="Deployment"):
+    spec = {"scaleTargetRef": {"kind": kind, "name": name}, "minReplicas": least, "maxReplicas": most}
+    return custom("autoscaling/v2", "HorizontalPodAutoscaler", name, **spec)
+
+
+def scaled_object(name, *triggers, **spec):
+    triggers = list(triggers) or [{"type": "kafka"}]
+    return custom("keda.sh/v1alpha1", "ScaledObject", name, scaleTargetRef={"name": name}, triggers=triggers, **spec)
+
+
+def cron_trigger(start, end, replicas, zone="UTC"):
+    return {
+        "type": "cron",
+        "metadata": {"start": start, "end": end, "timezone": zone, "desiredReplicas": str(replicas)},
+    }
+
+
+def cron_job(name, schedule, of=None, **spec):
+    """`of` is the Job that it makes."""
+    template = {"spec": (of or job(name, run_time="1m"))["spec"]}
+    return custom("batch/v1", "CronJob", name, schedule=schedule, jobTemplate=template, **spec)
+
+
+def limit_range(name="limits", type="Container", **rule):
+    return custom("v1", "LimitRange", name, limits=[{"type": type, **rule}])
+
+
+def runtime_class(name, **fields):
+    return {
+        "apiVersion": "node.k8s.io/v1",
+        "kind": "RuntimeClass",
+        "metadata": {"name": name},
+        "handler": name,
+    } | fields

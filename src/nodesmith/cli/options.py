@@ -11,6 +11,10 @@ from nodesmith.cli.flags import FeatureGates, choice, duration, flag, gates, one
 from nodesmith.report.text import printable
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from nodesmith.api.kinds import Kind
+    from nodesmith.api.meta import Object
     from nodesmith.cluster.model import Cluster
     from nodesmith.inputs.model import LoadedCluster
     from nodesmith.planning.policy import Policy
@@ -71,11 +75,16 @@ def read_source(
     context: str | None,
     catalogue: Path | None,
     provider: str | None = None,
+    also: "Sequence[Kind[Object]]" = (),
+    unsaid: tuple[str, ...] = (),
 ) -> "LoadedCluster":
-    """Loads the cluster that the options name, and prints the warnings. Raises InputError or KubeconfigError."""
-    from nodesmith.analysis.lint.schemas import ignored_fields
+    """Loads the cluster that the options name, and prints the warnings. Raises InputError or KubeconfigError.
+
+    `also` are more kinds to list in a live cluster, and `unsaid` the beginnings of warnings that do not apply.
+    """
     from nodesmith.analysis.plan.selectors import selector_notices
     from nodesmith.inputs import load
+    from nodesmith.inputs.ignored_fields import ignored_fields
 
     if provider and catalogue:
         raise typer.BadParameter("--provider and --instance-types-file-path each name a catalogue; give one")
@@ -83,14 +92,18 @@ def read_source(
         warn("with -f no cluster is read; to try files on a live one: nodesmith snapshot | nodesmith plan -f - -f FILE")
     gc.disable()  # what is read lives until the command ends, so the collector would only walk it again and again
     try:
-        source = load(files or (), kubeconfig=kubeconfig, context=context, catalogue=catalogue, account=provider)
+        source = load(
+            files or (), kubeconfig=kubeconfig, context=context, catalogue=catalogue, account=provider, also=also
+        )
     finally:
         gc.freeze()
         gc.enable()
     source.require_objects()
-    source = replace(source, notices=[*source.notices, *ignored_fields(source), *selector_notices(source)])
+    in_vain = ignored_fields(source.given.items.values())
+    source = replace(source, notices=[*source.notices, *in_vain, *selector_notices(source)])
     for warning in source.warnings:
-        warn(warning)
+        if not warning.startswith(unsaid):
+            warn(warning)
     return source
 
 

@@ -10,7 +10,8 @@ from nodesmith.analysis.explain.overlays import OverlayExplainer
 from nodesmith.analysis.explain.pods import PodExplainer
 from nodesmith.analysis.explain.pools import pool_item
 from nodesmith.analysis.explain.result import BufferExplanation, Explanation, Item, NodeExplanation, OverlayExplanation
-from nodesmith.analysis.explain.subjects import BUFFER, NODE, OVERLAY, POD, POOL, ExplainSubject, subject_of
+from nodesmith.analysis.explain.subjects import BUFFER, NODE, OVERLAY, POD, POOL, WORKLOAD, ExplainSubject, subject_of
+from nodesmith.analysis.explain.workloads import WorkloadExplainer
 from nodesmith.analysis.plan.billing import describe
 from nodesmith.analysis.plan.departures import ONE_AFTER_ANOTHER, DepartureForecast
 from nodesmith.analysis.plan.edits import bring_up_to_date
@@ -57,6 +58,8 @@ def make_explanation(
     named = [model.pools[name] for name in _named(subject, POOL, model.pools)]
     shortfalls = plan_static_pools(model, policy, observed).shortfalls if named else {}
     nodes = [n for name, n in sorted(model.nodes.items()) if subject in (None, (NODE, name), (POOL, n.pool_name))]
+    if workload := WorkloadExplainer(model, observed, subject.name) if subject and subject.kind == WORKLOAD else None:
+        nodes = [node for name, node in sorted(model.nodes.items()) if name in workload.hosts]
     of_pods = PodExplainer(model, observed, _pods(model, subject), in_depth=subject is not None)
     draining = {node.name: describe(model, node) for move in observed.moves for node in move.sources}
     waits, ways = _drain_of(model, observed, nodes[0]) if subject and subject.kind == NODE else ([], [])
@@ -80,12 +83,16 @@ def make_explanation(
     notices += _shortcuts(of_nodes.unfinished, searched=steps > 0)
     now = forecast.play_round(but_not=left_out)
     going = {name for move in now.moves for name in move.remove} | {removal.node for removal in now.removals}
-    blockers = rank_blockers(blocked for blocked in blocked_by if blocked.node not in going)
+    staying = (blocked for blocked in blocked_by if blocked.node not in going)
+    blockers = rank_blockers(blocked for blocked in staying if workload is None or workload.is_the_cause(blocked.why))
     of_each_node = _by_blocked_cost(of_nodes.items(now), blockers)
     if waits or ways:
         of_each_node = [replace(item, reasons=[*item.reasons, *waits], departures=ways) for item in of_each_node]
     rest = (*of_pods.items(now, forecast.unschedulable), *pools, *of_buffers.items(now, forecast.unfilled), *gated)
-    found = Explanation(model.now, [*_with_shared_waits(of_each_node, forecast), *rest], blockers, notices)
+    own = workload.item(now, forecast.unschedulable, of_each_node) if workload else None
+    of_each_node = _with_shared_waits(of_each_node, forecast)  # last, since it plays on
+    items: list[Item] = [replace(own, nodes=of_each_node)] if own else [*of_each_node, *rest]
+    found = Explanation(model.now, items, blockers, notices)
     return _with_opt_ins(found, forecast, policy, searched=steps > 0, in_all=subject is None)
 
 

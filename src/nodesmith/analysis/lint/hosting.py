@@ -3,26 +3,27 @@
 from collections.abc import Iterator, Sequence
 
 from nodesmith.analysis.explain.overlays import pools_under
-from nodesmith.analysis.lint.findings import Finding, Path, Problem
 from nodesmith.analysis.lint.pools import missing_label
-from nodesmith.analysis.lint.schemas import mapping_at, pod_spec_path
 from nodesmith.analysis.lint.workloads import ManifestIndex
 from nodesmith.api import kinds
 from nodesmith.api.buffer import CapacityBuffer
 from nodesmith.api.overlay import NodeOverlay
 from nodesmith.api.reasons import Reason
+from nodesmith.api.unstructured import mapping_at
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.offerings import OfferingTable
 from nodesmith.cluster.state import PodState
 from nodesmith.files.manifests import Manifest
 from nodesmith.inputs.catalogue import missing_labels
+from nodesmith.inputs.findings import Finding, Path, Problem
+from nodesmith.inputs.items import pod_spec_path
 from nodesmith.inputs.model import LoadedCluster
 from nodesmith.planning.launch.options import LaunchOptions, pool_refusals
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.placement.pending import pending_groups
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import LaunchablePools
-from nodesmith.planning.provisioning.pending_pods import plan_buffers, plan_provisioning
+from nodesmith.planning.provisioning.pending_pods import ProvisioningPlan, plan_buffers
 
 REASONS_SHOWN = 4
 # By the code of a reason: the fields of the pod's spec that may be behind it, and the fix.
@@ -36,12 +37,12 @@ _OTHERWISE = (("topologySpreadConstraints", "affinity"), "relax the pod's constr
 Refusal = tuple[PodState, Sequence[Reason]]
 
 
-def hosting_findings(cluster: Cluster, pools: LaunchablePools, manifests: ManifestIndex) -> Iterator[Finding]:
+def hosting_findings(
+    cluster: Cluster, pools: LaunchablePools, plan: ProvisioningPlan, manifests: ManifestIndex
+) -> Iterator[Finding]:
     waiting = {state.pod.key: state for state in cluster.unbound}
     refusals: list[Refusal] = [
-        (waiting[refused.pod.key], refused.reasons)
-        for refused in plan_provisioning(cluster, Policy(respect_preferences=False), ObservedState()).unschedulable
-        if refused.pod.key in waiting
+        (waiting[refused.pod.key], refused.reasons) for refused in plan.unschedulable if refused.pod.key in waiting
     ]
     by_owner: dict[object, list[Refusal]] = {}
     for state, reasons in (*refusals, *_irreplaceable(cluster, pools)):

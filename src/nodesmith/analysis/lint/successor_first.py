@@ -5,8 +5,6 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from nodesmith.analysis.lint.findings import Problem, field_name
-from nodesmith.analysis.lint.schemas import mapping_at, pod_spec_path
 from nodesmith.analysis.plan.opt_in import offers_opt_in
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import Pod, PodStatus, workload_of
@@ -15,7 +13,10 @@ from nodesmith.api.core.workloads import Deployment, DeploymentStatus, PdbStatus
 from nodesmith.api.kinds import Kind, T
 from nodesmith.api.meta import Condition, Json, ObjectMeta
 from nodesmith.api.pool_settings import PoolSettings, pool_settings
+from nodesmith.api.unstructured import mapping_at
 from nodesmith.cluster.model import Cluster
+from nodesmith.inputs.findings import Problem, field_name
+from nodesmith.inputs.items import pod_spec_path
 from nodesmith.planning.rules.eviction import EvictionVerdict
 from nodesmith.planning.rules.successor_first import SuccessorFirstRules, choice_of, choice_problem
 

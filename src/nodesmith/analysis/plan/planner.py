@@ -5,6 +5,7 @@ from itertools import chain
 
 from nodesmith.analysis.plan import billing
 from nodesmith.analysis.plan.bound import lower_bound
+from nodesmith.analysis.plan.concentration import concentrations
 from nodesmith.analysis.plan.edits import bring_up_to_date
 from nodesmith.analysis.plan.forecast import Forecast
 from nodesmith.analysis.plan.node_reasons import NodeReasons, blocked_nodes, rank_blockers, tidied
@@ -78,6 +79,7 @@ def make_plan(
         removals=first.removals,
         waiting=_waiting(waits, later),
         opt_in=opt_ins.total,
+        concentrations=concentrations(cluster, model),
     )
 
 

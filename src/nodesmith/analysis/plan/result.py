@@ -233,6 +233,21 @@ class DriftedNodes(PlanResultBase, frozen=True):
     nodes: list[str]
 
 
+class Concentration(PlanResultBase, frozen=True):
+    """A node or zone that has more than half of a workload's replicas or of the bill, once the plan has settled."""
+
+    of: str
+    """`bill`, or a workload such as `deployment/shop/web`."""
+    domain: str
+    """`node` or `zone`."""
+    name: str
+    held: float
+    total: float
+    """These two are replicas, or dollars an hour."""
+    share_before: float | None
+    """The most that any one node or zone has now, from 0 to 1. None if nothing runs yet."""
+
+
 class Plan(PlanResultBase, frozen=True, kw_only=True):
     """The result of `nodesmith plan`."""
 
@@ -266,6 +281,7 @@ class Plan(PlanResultBase, frozen=True, kw_only=True):
     """The first to go first."""
     opt_in: OptIn | None = None
     """For all the PDBs that a successor could pass, if that saves anything."""
+    concentrations: list[Concentration] = field(default_factory=list)
 
     @property
     def rounds(self) -> list[Round]:

@@ -25,6 +25,7 @@ from nodesmith.inputs.gates import AS_READ, gated_objects
 from nodesmith.inputs.model import LoadedCluster
 from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.snapshots import SPEC_HASH
+from nodesmith.inputs.stand_ins import STANDS_FOR
 from nodesmith.inputs.workloads import SHAPE_ONLY, as_shape
 from nodesmith.planning.nodes.health import unhealthy_condition
 from nodesmith.providers import bundled
@@ -90,8 +91,7 @@ def _allowed(obj: Object, templated: Collection[str], unhealthy: str = "") -> Ob
     if isinstance(obj, Pod):
         parts["spec"] = _pod_spec(obj.spec)
     elif isinstance(obj, DaemonSet):
-        template = obj.spec.template
-        parts["spec"] = replace(obj.spec, template=PodTemplate(_metadata(template.metadata), _pod_spec(template.spec)))
+        parts["spec"] = replace(obj.spec, template=allowed_template(obj.spec.template))
     elif isinstance(obj, Scalable):
         parts["spec"] = replace(obj.spec, template=_shape(obj.spec.template))
         parts["metadata"].annotations[SHAPE_ONLY] = "true"
@@ -114,6 +114,10 @@ def _node_class(whole: NodeClass, provider: OfflineProvider) -> NodeClass:
     return provider.for_snapshot(replace(whole, metadata=meta, status=_status(whole.status, whole, "")))
 
 
+def allowed_template(template: PodTemplate) -> PodTemplate:
+    return PodTemplate(_metadata(template.metadata), _pod_spec(template.spec))
+
+
 def _shape(template: PodTemplate) -> PodTemplate:
     """Strips a template of annotations and volumes, which a buffer's placeholders do not get."""
     return PodTemplate(ObjectMeta(labels=template.metadata.labels), replace(template.spec, volumes=()))
@@ -124,6 +128,7 @@ def _metadata(meta: ObjectMeta, also: Collection[str] = ()) -> ObjectMeta:
         key: value
         for key, value in meta.annotations.items()
         if key in _ANNOTATIONS or key.startswith(keys.OWN_PREFIX) or key in also
+        if key != STANDS_FOR  # it holds a name
     }
     finalizers = tuple(name for name in meta.finalizers if name == keys.TERMINATION)
     return replace(meta, resource_version="", annotations=annotations, finalizers=finalizers)

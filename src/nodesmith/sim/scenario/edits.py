@@ -1,15 +1,22 @@
 """The steps that a user could do with kubectl, and resolving the names in them. Bad ones raise InputError."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
-from nodesmith.api import kinds
+from nodesmith.api import keys, kinds
+from nodesmith.api.core.autoscalers import Autoscaler
+from nodesmith.api.core.cron_jobs import CronJob
+from nodesmith.api.core.duration import NEVER
+from nodesmith.api.core.pod_defaults import LimitRange, RuntimeClass
 from nodesmith.api.karpenter import NodePool, PoolOrClass
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
-from nodesmith.api.meta import Object
+from nodesmith.api.meta import Json, Object
 from nodesmith.api.reasons import some
+from nodesmith.api.unstructured import merged
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import suggestion
-from nodesmith.inputs.items import InputObject
+from nodesmith.inputs.items import InputObject, first_problem
+from nodesmith.inputs.stand_ins import STANDS_FOR, scale_name
 from nodesmith.inputs.workloads import is_shape_only
 from nodesmith.kube.port import Refused
 from nodesmith.sim.cluster.cluster import SimCluster, apply_items, check_pod_times
@@ -17,7 +24,8 @@ from nodesmith.sim.observer import USER
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.reading import LoadedStep, ScenarioLocation, StepOccurrence
 
-Targeted = schema.Patch | schema.Scale | schema.Rollout | schema.Delete
+Targeted = schema.Patch | schema.Scale | schema.Rollout | schema.RunJob | schema.Delete
+_COPY_OF = f"{keys.OWN_PREFIX}copy-of"
 Applied = Mapping[LoadedStep, Sequence[InputObject]]
 
 
@@ -32,6 +40,8 @@ def edit(cluster: SimCluster, occurrence: StepOccurrence, applied: Applied) -> s
                 return _scale(cluster, action, occurrence.number, location)
             case schema.Rollout():
                 return _roll_out(cluster, action, location)
+            case schema.RunJob():
+                return _run_job(cluster, action, location)
             case schema.Delete():
                 kind, found = find_target(cluster, action.target, location.at("target"))
                 cluster.delete(kind, found.key)
@@ -58,6 +68,9 @@ def _patch(cluster: SimCluster, action: schema.Patch, location: ScenarioLocation
         raise location.at("merge").fault(problems[0])
     if len({pool.spec.replicas is None for pool in (found, patched) if isinstance(pool, NodePool)}) > 1:
         raise location.at("merge").fault("spec.replicas: it cannot be added to or removed from an existing pool")
+    if isinstance(patched, CronJob | Autoscaler | LimitRange | RuntimeClass) and (bad := first_problem(patched)):
+        raise location.at("merge", *bad[0]).fault(bad[1])
+    cluster.autoscalers.settle()
     return f"patch {action.target}"
 
 
@@ -68,7 +81,8 @@ def _scale(cluster: SimCluster, action: schema.Scale, number: int, location: Sce
         raise location.at("target").fault(f"NodePool {found.name} has no replicas, so its size follows its pods")
     replicas = action.replicas if isinstance(action.replicas, int) else action.replicas[number % len(action.replicas)]
     cluster.scale(found.key, replicas, kind)
-    return f"scale {action.target} to {replicas}"
+    held: int = cluster.server.body(kind, found.key)["spec"].get("replicas", replicas)
+    return f"scale {action.target} to {replicas}" + f", which its autoscaler makes {held}" * (held != replicas)
 
 
 def _roll_out(cluster: SimCluster, action: schema.Rollout, location: ScenarioLocation) -> str:
@@ -83,6 +97,43 @@ def _roll_out(cluster: SimCluster, action: schema.Rollout, location: ScenarioLoc
     return f"roll out {action.target} with image {action.image}"
 
 
+def job_from(original: Json, action: schema.RunJob) -> Json:
+    """Returns the copy that the step runs. It has the original's owner, such as a CronJob."""
+    meta, seconds = original["metadata"], action.run_time
+    own = {"name": action.name or None, "generateName": None if action.name else f"{meta['name']}-"}
+    kept = {name: meta.get(name) for name in ("namespace", "labels", "ownerReferences")}
+    sizes = {"parallelism": action.parallelism, "completions": action.completions}
+    spec: Json = {"suspend": None, "selector": None} | {name: size for name, size in sizes.items() if size}
+    if seconds is not None:
+        text = NEVER if seconds == math.inf else f"{seconds:.3f}".rstrip("0").rstrip(".") + "s"
+        spec["template"] = {"metadata": {"annotations": {keys.RUN_TIME: text}}}
+    head = {"apiVersion": kinds.JOB.api_version, "kind": kinds.JOB.name, "metadata": merged({}, own | kept)}
+    return head | {"spec": merged(original["spec"], spec)}
+
+
+def _run_job(cluster: SimCluster, action: schema.RunJob, location: ScenarioLocation) -> str:
+    """Completed copies go, as under a history limit, or a week's runs would slow every plan."""
+    for job in cluster.all(kinds.JOB):
+        if _COPY_OF in job.metadata.annotations and job.status.is_true("Complete"):
+            cluster.delete(kinds.JOB, job.key)
+    return f"run job/{_copy_job(cluster, action, location).key}"
+
+
+def try_job(cluster: SimCluster, action: schema.RunJob, location: ScenarioLocation) -> None:
+    """Makes the copy and deletes it, as on a cluster that is not running none would ever end. Raises InputError."""
+    with location.blamed_for(Refused):
+        cluster.delete(kinds.JOB, _copy_job(cluster, action, location).key)
+
+
+def _copy_job(cluster: SimCluster, action: schema.RunJob, location: ScenarioLocation) -> Object:
+    _, original = find_target(cluster, action.target, location.at("target"), [kinds.JOB])
+    body = job_from(cluster.server.body(kinds.JOB, original.key), action)
+    body["metadata"]["annotations"] = {_COPY_OF: original.name}
+    if cluster.get(kinds.JOB, f"{original.metadata.namespace}/{action.name}"):  # the earlier one may still be running
+        body = merged(body, {"metadata": {"name": None, "generateName": f"{action.name}-"}})
+    return cluster.server.create(kinds.JOB, body, USER)
+
+
 _SHORT_NAMES = {
     "deploy": "deployment",
     "sts": "statefulset",
@@ -91,6 +142,8 @@ _SHORT_NAMES = {
     "pdb": "poddisruptionbudget",
     "pvc": "persistentvolumeclaim",
     "ns": "namespace",
+    "cj": "cronjob",
+    "hpa": "horizontalpodautoscaler",
 }
 
 
@@ -100,10 +153,22 @@ def parse_target(cluster: SimCluster, target: str, location: ScenarioLocation) -
     served = [kind for kind in cluster.server.kinds if kind is not kinds.EVENT]
     word = _SHORT_NAMES.get(word.lower(), word.lower())
     kind = next((kind for kind in served if word in (kind.name.lower(), kind.plural)), None)
+    if kind is None and (found := _stand_in_for(cluster, word, names)):
+        return found
     if kind is None or not all(names) or len(names) not in (1, 1 + kind.namespaced):
         hint = "" if kind else suggestion(word, (kind.name.lower() for kind in served))
         raise location.fault(f"{target!r} is not KIND/NAME or KIND/NAMESPACE/NAME of a simulated kind{hint}")
     return kind, "/".join(["default", *names] if kind.namespaced and len(names) == 1 else names)
+
+
+def _stand_in_for(cluster: SimCluster, word: str, names: Sequence[str]) -> tuple[Kind[Object], str] | None:
+    """Finds the workload that stands in for an object of another kind, such as `rollout/NAME`."""
+    wanted = "/".join([word, *(["default"] if len(names) == 1 else []), *names])
+    for kind in (DEPLOYMENT, STATEFUL_SET, kinds.DAEMON_SET, kinds.JOB, kinds.CRON_JOB):
+        for found in cluster.server.all(kind).values():
+            if STANDS_FOR in found.metadata.annotations and scale_name(kind, found) == wanted:
+                return kind, found.key
+    return None
 
 
 def find_target(

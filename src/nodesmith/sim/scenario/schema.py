@@ -101,6 +101,16 @@ class Rollout(Action, frozen=True):
     image: str = ""
 
 
+class RunJob(Action, frozen=True):
+    """A step that runs a copy of a Job, which is usually a suspended one."""
+
+    target: Name
+    name: str = ""
+    run_time: SecondsOrNever | None = None
+    parallelism: Count | None = None
+    completions: Annotated[int, Meta(ge=1)] | None = None
+
+
 class Delete(Action, frozen=True):
     """A step that deletes an object."""
 
@@ -116,6 +126,7 @@ class Interrupt(Action, frozen=True):
     zone: str = ""
     count: Count = 1
     after_each_launch: Seconds | None = None
+    notice: Seconds | None = None
 
 
 class Pause(_Lasting, frozen=True):
@@ -232,6 +243,7 @@ class Step(_Part, frozen=True):
     patch: Patch | None = None
     scale: Scale | None = None
     rollout: Rollout | None = None
+    run_job: RunJob | None = None
     delete: Delete | None = None
     interrupt: Interrupt | None = None
     shortage: ShortageStep | None = None
@@ -254,6 +266,46 @@ class Step(_Part, frozen=True):
         return {name: value for name, value in named if isinstance(value, Action)}
 
 
+class RecordedNode(_Part, frozen=True):
+    """A node that the real cluster had. Without `at` it was there at the start, and without `until` at the end."""
+
+    name: Name
+    node_pool: str = ""
+    instance_type: str = ""
+    zone: str = ""
+    capacity_type: str = ""
+    price: Annotated[float, Meta(ge=0)] | None = None  # dollars an hour
+    at: Seconds | None = None
+    until: Seconds | None = None
+    age: Seconds = Seconds(0)  # at the start
+
+
+class RecordedEvictions(_Part, frozen=True):
+    """The pods that the real cluster evicted in one step of its history."""
+
+    at: Seconds
+    count: Annotated[int, Meta(ge=0)]
+
+
+class RecordedGap(_Part, frozen=True):
+    """A time of which the metrics say nothing."""
+
+    at: Seconds
+    until: Seconds
+
+
+class Recorded(_Part, frozen=True):
+    """What really happened in the time that the steps replay. None is what the metrics did not have."""
+
+    source: str = ""
+    prices: str = ""
+    replayed: tuple[str, ...] = ()  # the workloads that only the steps scale or run, as KIND/NAMESPACE/NAME
+    gaps: tuple[RecordedGap, ...] = ()
+    notes: tuple[str, ...] = ()
+    nodes: tuple[RecordedNode, ...] | None = None
+    evictions: tuple[RecordedEvictions, ...] | None = None
+
+
 class ScenarioSpec(_Part, frozen=True):
     """The `spec` of a Scenario."""
 
@@ -262,6 +314,7 @@ class ScenarioSpec(_Part, frozen=True):
     world: WorldSpec = WorldSpec()
     nodes: tuple[InitialNode, ...] = ()
     steps: tuple[Step, ...] = ()
+    recorded: Recorded | None = None
 
 
 class ScenarioDocument(_Part, frozen=True):

@@ -10,7 +10,6 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from random import Random
-from typing import Any
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.core.duration import format_duration
@@ -20,18 +19,18 @@ from nodesmith.api.core.taints import Taint
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json
 from nodesmith.api.reasons import some
-from nodesmith.api.unstructured import merged
+from nodesmith.api.unstructured import mapping_at, merged
 from nodesmith.files.errors import InputError
-from nodesmith.inputs.items import Warn
+from nodesmith.inputs.items import Warn, pod_spec_path
 from nodesmith.kube.port import NotFound, Refused
 from nodesmith.sim.checkers.suite import CheckerSuite
-from nodesmith.sim.cluster.cloud import Shortage
+from nodesmith.sim.cluster.cloud import SPOT_NOTICE_SECONDS, Shortage
 from nodesmith.sim.cluster.cluster import SimCluster, complaint
 from nodesmith.sim.cluster.context import UndeclaredTaint
 from nodesmith.sim.cluster.garbage_collector import COLLECT_SECONDS
 from nodesmith.sim.observer import VirtualMachine
 from nodesmith.sim.scenario import schema
-from nodesmith.sim.scenario.edits import Applied, Targeted, edit, find_target, parse_target, require
+from nodesmith.sim.scenario.edits import Applied, Targeted, edit, find_target, parse_target, require, try_job
 from nodesmith.sim.scenario.initial_state import finite
 from nodesmith.sim.scenario.reading import GPU, LoadedStep, Scenario, ScenarioLocation, StepOccurrence, TracedPod
 from nodesmith.sim.simulation import Simulation
@@ -118,16 +117,17 @@ class ScenarioStepRunner:
 
         def take_away(machine: VirtualMachine) -> None:
             if matches(machine):
-                self._cloud.interrupt(machine.instance.provider_id)
+                usual = SPOT_NOTICE_SECONDS if machine.offering.capacity_type == keys.SPOT else 0
+                self._cloud.interrupt(machine.instance.provider_id, usual if action.notice is None else action.notice)
 
         if (delay := action.after_each_launch) is not None:
             self._cloud.on_launch.append(lambda new: asyncio.get_running_loop().call_later(delay, take_away, new))
             scope = ", ".join(filter(None, (action.node_pool, action.instance_type, action.zone))) or "of any kind"
             return f"spot nodes ({scope}) are interrupted {format_duration(timedelta(seconds=delay))} after launch"
-        running = [machine for machine in self._cloud.machines.values() if not machine.stopping and matches(machine)]
+        running = [m for m in self._cloud.machines.values() if not self._cloud.is_going(m) and matches(m)]
         victims = self._random.sample(running, min(action.count, len(running)))
         for machine in victims:
-            self._cloud.interrupt(machine.instance.provider_id)
+            take_away(machine)
         return f"interrupt {some(machine.node_name for machine in victims) or 'nothing: no spot node matches'}"
 
     def _set_unhealthy(self, action: schema.MakeUnhealthyStep) -> str:
@@ -246,11 +246,13 @@ async def validate_steps(cluster: SimCluster, scenario: Scenario, seconds: float
         warn(f"the run ends before {len(late)} of the scenario's {len(scenario.entries)} steps; lengthen it with --for")
     images, pools = set(_images(cluster)), set(cluster.server.all(kinds.NODE_POOL))
     for occurrence in [*occurrences, *(StepOccurrence(entry.step.at, entry, 0) for entry in late)]:
-        if isinstance(action := occurrence.entry.action, Targeted | schema.Apply):
+        if isinstance(action := occurrence.entry.action, schema.RunJob):
+            try_job(cluster, action, occurrence.entry.location)
+        elif isinstance(action, Targeted | schema.Apply):
             edit(cluster, occurrence, applied)
             if isinstance(action, schema.Delete):
                 await asyncio.sleep(4 * COLLECT_SECONDS)  # what it owned goes too
-            elif occurrence.number == 0 and not isinstance(action, schema.Scale):
+            elif occurrence.number == 0 and not isinstance(action, schema.Scale) and getattr(action, "image", True):
                 images.update(_images(cluster))
                 pools.update(cluster.server.all(kinds.NODE_POOL))
         elif isinstance(action, _Webhook) and occurrence.number == 0:
@@ -275,11 +277,9 @@ def _check_names(cluster: SimCluster, entry: LoadedStep, pools: set[str], images
 
 def _images(cluster: SimCluster) -> Iterator[str]:
     for kind in cluster.server.kinds:
-        if kind is kinds.POD or kind.group in ("apps", "batch"):
-            for body in cluster.server.table(kind).bodies.values():
-                spec: Any = body.get("spec", {}).get("template", body).get("spec", {})  # a snapshot's may have none
-                containers = (*spec.get("containers", ()), *spec.get("initContainers", ()))
-                yield from (str(container.get("image")) for container in containers)
+        for body in cluster.server.table(kind).bodies.values():
+            spec = mapping_at(body, path) if (path := pod_spec_path(body)) else {}
+            yield from (str(c.get("image")) for c in (*spec.get("containers", ()), *spec.get("initContainers", ())))
 
 
 def _check_scope(
