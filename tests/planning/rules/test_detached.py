@@ -43,9 +43,18 @@ def test_a_detached_pod_is_no_bare_pod_and_stays_its_deployments():
 
 
 def test_a_copy_of_it_is_a_bare_pod():
-    copy = m.typed(POD, model.with_metadata(detached_body(), ownerReferences=[]))
+    copy = m.typed(
+        POD, model.with_metadata(detached_body(), ownerReferences=[], creationTimestamp=model.NOW.isoformat())
+    )
     assert may_be_lost(copy)
     assert not has_record(copy)
+
+
+def test_one_whose_deployment_was_deleted_without_its_pods_is_put_back():
+    created = (model.NOW - timedelta(seconds=1)).isoformat()
+    orphan = m.typed(POD, model.with_metadata(detached_body(), ownerReferences=[], creationTimestamp=created))
+    assert has_record(orphan)
+    assert next_for_detached(orphan, None, [], model.NOW) == (Ending.PUT_BACK, "its Deployment is gone")
 
 
 def test_putting_back_undoes_it_and_keeps_other_owners():

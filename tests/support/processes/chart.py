@@ -74,9 +74,9 @@ class Installed:
     token: str
 
 
-def apply_chart(plane, values, namespace="kube-system", release="nodesmith"):
+def apply_chart(plane, values, namespace="kube-system", release="nodesmith", apis=(POLICY_API,)):
     """Applies the chart with no replicas, since no container could run. The caller starts `command` in their place."""
-    manifests = rendered(values | {"replicas": 0}, plane.directory, namespace, release)
+    manifests = rendered(values | {"replicas": 0}, plane.directory, namespace, release, apis)
     plane.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}}, *manifests)
     account = only(manifests, "ServiceAccount")["metadata"]["name"]
     config = json.loads(plane.kubeconfig.read_text())
