@@ -8,6 +8,7 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.taints import FENCE_TAINT
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET
 from nodesmith.sim.observer import CONTROLLER, USER
+from tests.sim.checkers.test_harm import count
 from tests.support import manifests as m
 from tests.support.sim.checked import violations
 
@@ -171,3 +172,13 @@ def test_a_launch_for_a_pod_that_a_newcomer_preempted_on_a_source_is_no_rebuy():
         await asyncio.sleep(60)
 
     assert violations([m.pool(), m.deployment("low", 1, "1500m")], story) == []
+
+
+@pytest.mark.parametrize(("most", "second", "found"), [("2", 0, 0), ("2", 1, 1), ("1", 0, 1)])
+def test_the_marks_of_one_plan_may_be_written_in_any_order(most, second, found):
+    async def rogue(checked):
+        checked.mark(checked.claims[0], began="2026-01-06T12:00:00Z")
+        checked.mark(checked.claims[1], "Drifted", "m2", began=f"2026-01-06T12:00:0{second}Z")
+
+    pool = m.pool(after="Never", budgets=[{"nodes": "1", "reasons": ["Drifted"]}, {"nodes": most}])
+    assert count("Safe: .* budget", [pool, WEB], rogue) == found

@@ -45,7 +45,8 @@ async def put_back(world, pod):
 
 def owners_in_a_dump(whole, how):
     """The whole Deployment, a snapshot's outline of it, or none."""
-    outline = merged(whole, {"metadata": {"annotations": {SHAPE_ONLY: "true"}}, "spec": {"template": None}})
+    outline = merged(whole, {"metadata": {"annotations": {SHAPE_ONLY: "true"}}})
+    outline["spec"] = whole["spec"] | {"template": {}}
     return {"whole": [whole], "outline": [outline], "none": []}[how]
 
 

@@ -49,8 +49,11 @@ class PoolBudgetChecker(Checker, promise="Safe"):
             self.report(f"{claim} was chosen for disruption, but has no pool")
             return
         moments = lately, record.now
-        allowed = max(rules.allowed_disruptions(p, move.reason, nodes, at) for p in versions for at in moments)
-        unavailable = self._unavailable_since[name]
+
+        def budget(reason: str) -> float:
+            return max(rules.allowed_disruptions(p, reason, nodes, at) for p in versions for at in moments)
+
+        allowed, unavailable = budget(move.reason), self._unavailable_since[name]
         if len(unavailable) < allowed:
             return
         timed_out_by = record.now - min(rules.timeout(pool, "drain-timeout") for pool in versions) + STALE
@@ -61,7 +64,10 @@ class PoolBudgetChecker(Checker, promise="Safe"):
             for other, since in unavailable.items()
             if other is not claim
         )
-        if going > allowed:
+        # One plan's marks are written in any order, so its moves for other reasons may have been chosen after this one.
+        same_plan = (other.move for other in unavailable if other.move and other.move.planned_at == move.planned_at)
+        later = [other.reason for other in same_plan if move.planned_at and other.reason != move.reason]
+        if going - len(later) > allowed or going > max(map(budget, {move.reason, *later})):
             self.report(f"with {claim}, nodepool {name} has {going} going; its {move.reason} budget is {allowed}")
 
     def _no_longer_counts(self, claim: TrackedClaim, move: TrackedMove, timed_out_by: datetime) -> bool:

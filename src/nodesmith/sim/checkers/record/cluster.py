@@ -44,6 +44,7 @@ class MoveMark(msgspec.Struct, frozen=True):
     id: str | int
     reason: str
     replacements: tuple[str, ...] | None = None
+    began: str = ""
 
 
 @dataclass(eq=False)
@@ -55,6 +56,7 @@ class TrackedMove:
     began: datetime
     inherited: bool  # it was under way in the dump that the run started from
     planned: tuple[str, ...] | None = None  # the names of the replacements that it began with, if its marks say
+    planned_at: str = ""  # if its marks say; the moves of one plan share it
     sources: list[str] = field(default_factory=list)  # the UIDs of their claims
     undecided: int = 0  # how many sources are still marked and not deleted
     rolled_back: bool = False
@@ -400,7 +402,7 @@ class ClusterHistory:
                 move.rolled_back = True
                 self.rollbacks += not move.inherited
         if mark and claim.move is None:
-            move = TrackedMove(str(mark.id), mark.reason, self.now, author != CONTROLLER, mark.replacements)
+            move = TrackedMove(str(mark.id), mark.reason, self.now, author != CONTROLLER, mark.replacements, mark.began)
             move = claim.move = self.moves.setdefault(move.id, move)
             move.sources.append(claim.uid)
             move.undecided += 1
