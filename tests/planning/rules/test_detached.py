@@ -54,7 +54,7 @@ def test_one_whose_deployment_was_deleted_without_its_pods_is_put_back():
     created = (model.NOW - timedelta(seconds=1)).isoformat()
     orphan = m.typed(POD, model.with_metadata(detached_body(), ownerReferences=[], creationTimestamp=created))
     assert has_record(orphan)
-    assert next_for_detached(orphan, None, [], model.NOW) == (Ending.PUT_BACK, "its Deployment is gone")
+    assert next_for_detached(orphan, None, [], model.NOW)[:2] == (Ending.PUT_BACK, "its Deployment is gone")
 
 
 def test_putting_back_undoes_it_and_keeps_other_owners():
