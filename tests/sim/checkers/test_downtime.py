@@ -63,6 +63,16 @@ def test_replicas_that_go_together(replicas, pdb, evictions, pause, found):
     assert count(f"Does no harm: .*{found}", manifests, rogue) == bool(found)
 
 
+def test_an_unready_replica_that_goes_in_the_same_wave_still_counts_among_the_replicas():
+    async def rogue(checked):
+        checked.cluster.kubelets.set_ready(checked.pods("web")[0].key, False)
+        await asyncio.sleep(70)
+        for pod in begin(checked)[:3]:
+            await checked.api.evict(pod)
+
+    assert count("Does no harm", [POOL, m.deployment("web", 8)], rogue) == 0
+
+
 @pytest.mark.parametrize(("by_user", "found"), [(False, 1), (True, 0)])
 def test_an_expired_node_is_drained_with_care_and_one_that_the_user_deleted_need_not_be(by_user, found):
     async def rogue(checked):

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from nodesmith.api import keys
 from nodesmith.api.annotations import DETACHED
 from nodesmith.api.core.pods import Pod, workload_of
-from nodesmith.api.core.workloads import Deployment, PodDisruptionBudget
+from nodesmith.api.core.workloads import Deployment, PodDisruptionBudget, ReplicaSet, StatefulSet
 from nodesmith.sim.checkers.base import SLACK, Checker
 from nodesmith.sim.checkers.record import detaching, rules
 from nodesmith.sim.checkers.record.cluster import LONG_AGO, STALE, TrackedClaim
@@ -116,6 +116,8 @@ class DowntimeChecker(Checker, promise="Does no harm"):
         ahead = list(self._still_on_their_way(workload_of(pod), timeout))
         siblings = record.workloads.siblings_of(pod)
         replicas = 1 + sum(bool(other.controller) for other in siblings) + sum(not way.successor for way in ahead)
+        if isinstance(owner := record.owners.of(pod), ReplicaSet | StatefulSet):  # unready ones may just have gone too
+            replicas = max(replicas, owner.spec.replicas)
         if ahead and verb == "evicted" and not any(other.ready for other in siblings):
             self.report(f"pod {pod.key} was the last Ready replica, and was evicted before {ahead[0].pod.key} was back")
         elif len(ahead) >= max(1, replicas // ONE_IN) and not record.pdbs_over(pod):
