@@ -155,7 +155,7 @@ def test_a_workloads_story_is_that_of_all_its_pods(explain, log):
     summary, *story = out.splitlines(keepends=True)
     assert (status, "".join(story)) == (0, explain("pod/default/web-0", "--history", log)[1])
     assert summary.startswith("statefulset/default/web had 2 pods evicted in the records from ")
-    assert summary.endswith(": 1 as Forceful Termination, 1 as Underutilized\n")
+    assert ": 1 as Forceful Termination, 1 as Underutilized; moves and expiries left it with no Ready" in summary
 
 
 @pytest.mark.parametrize(
@@ -173,3 +173,26 @@ def test_a_workload_is_found_by_the_names_of_its_pods_owners(explain, tmp_path, 
     (path := tmp_path / "log").write_text("\n".join(VERSION_1.replace("StatefulSet/web", owner) for owner in every))
     (item,) = json.loads(explain(subject, "--history", path, "-o", "json")[1])["items"]
     assert (item["kind"], [record["owner"] for record in item["records"]]) == ("workload", owners)
+
+
+def test_a_workloads_story_has_its_detached_pods_and_only_its_own_downtime(explain, tmp_path):
+    base = json.loads(VERSION_1) | {"owner": "ReplicaSet/web-5d8f7"}
+    down = [
+        {"workload": f"deployment/shop/{app}", "pod": f"shop/{app}-1", "seconds": seconds, "ended": "ready"}
+        for app, seconds in (("api", 90), ("web", 40))
+    ]
+    measured = {"record": "downtime", "outcome": "measured", "pod": "", "owner": "", "node": ""}
+    lines = [
+        *({"outcome": outcome} for outcome in ("detached", "put back")),
+        measured | {"seconds": 90, "down": down[:1]},
+        {"pod": "shop/web-1", "move": "m2"},
+        measured | {"seconds": 130, "down": down, "move": "m2"},
+    ]
+    (path := tmp_path / "log").write_text("\n".join(json.dumps(base | line) for line in lines))
+    summary, detaching, _, downtime = explain("deployment/web", "--history", path)[1].splitlines()
+    assert "had 1 pod evicted" in summary
+    assert summary.endswith(
+        "1 detached to start a successor first; 1 put back; moves and expiries left it with no Ready replica for 40s"
+    )
+    assert "it was put back" in detaching
+    assert downtime.endswith("for 40s in all: deployment/shop/web for 40s")

@@ -7,6 +7,7 @@ import pytest
 from nodesmith.api import keys, kinds
 from nodesmith.api.annotations import DETACHED, FAILED_SUCCESSORS
 from nodesmith.api.core.pods import TEMPLATE_HASH, workload_of
+from nodesmith.api.unstructured import merged
 from nodesmith.inputs import load
 from nodesmith.inputs.gates import ALL_GATES_ON, add_gated_objects
 from nodesmith.planning.rules.eviction import verdict_on
@@ -15,8 +16,8 @@ from tests.analysis.snapshot.test_snapshot import snapshot
 from tests.support import manifests as m
 from tests.support.analysis import services as s
 from tests.support.cluster import model
-from tests.support.inputs.sources import loaded, told
-from tests.support.sim.simulating import write_small_catalogue
+from tests.support.inputs.sources import loaded, saved, told
+from tests.support.sim.simulating import run, write_small_catalogue
 
 APP = "acme-web"
 BY_HASH = {TEMPLATE_HASH: s.HASH}
@@ -115,3 +116,29 @@ def test_a_buffers_deployment_in_an_older_snapshot_is_not_taken_to_surge(tmp_pat
 
 def test_a_bad_amount_in_a_quota_is_named(tmp_path):
     assert told(dump(tmp_path, other(kinds.QUOTA, {"hard": {"cpu": "two"}})), "spec.hard.cpu")
+
+
+def test_a_stand_in_is_no_deployment_in_a_snapshot_either(tmp_path):
+    written = loaded(tmp_path, m.pool(), m.rollout(APP, 1), catalogue=write_small_catalogue(tmp_path))
+    for source in versions(tmp_path, written):
+        cluster, (pod,) = source.cluster, source.all(kinds.POD)
+        obstacle = SuccessorFirstRules(cluster, cluster.now).obstacle(verdict_on(cluster, pod))
+        assert obstacle == "it is no pod of a Deployment"
+
+
+def test_an_autoscaler_does_not_resize_an_outline(tmp_path):
+    source = load([snapshot(dump(tmp_path, s.deployment(APP)), tmp_path), saved(tmp_path, m.hpa(APP, 5))])
+    assert [found.spec.replicas for found in source.all(kinds.DEPLOYMENT)] == [1]
+    assert told(source, "their autoscalers have no effect")
+
+
+@pytest.mark.parametrize("replicas", [2, 3])
+def test_a_quota_counts_the_defaults_of_a_limit_range(tmp_path, replicas):
+    unsized = {"spec": {"template": {"spec": {"containers": [{"name": "main"}]}}}}
+    objects = [m.pool(), merged(m.deployment(APP, replicas), unsized), m.limit_range(defaultRequest={"cpu": "1"})]
+    objects.append(other(kinds.QUOTA, {"hard": {"requests.cpu": "2"}}))
+    source = loaded(tmp_path, *objects, catalogue=write_small_catalogue(tmp_path))
+    assert [str(quota.status.used["requests.cpu"]) for quota in source.all(kinds.QUOTA)] == [str(replicas)]
+    assert told(source, "would refuse, as they do in `simulate`: default/acme-other (requests.cpu)") == (replicas > 2)
+    outcome = run(tmp_path, *objects, span="2m")
+    assert (sum(node.pods for node in outcome.nodes), len(outcome.waiting)) == (2, replicas - 2)

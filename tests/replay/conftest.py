@@ -40,6 +40,7 @@ def busy():
 
     past.pod("web-a-1", "ReplicaSet/web-a", (0, 46), "first")
     past.pod("web-a-2", "ReplicaSet/web-a", (0, 46), "second")
+    past.pod("web-a-2", "", (46, 49), "second", [("app", "cpu", 0.5)])  # detached
     past.pod("db-1", "StatefulSet/db", node="first")
     past.pod("db-0", "StatefulSet/db", node="second")
     sizes = [("app", "cpu", 0.25), ("proxy", "cpu", 0.1), ("app", "memory", 2**28)]

@@ -36,7 +36,8 @@ MANIFESTS = [
         "web", 1, "500m", topologySpreadConstraints=[m.spread("web", keys.ZONE, whenUnsatisfiable="ScheduleAnyway")]
     ),
     merged(m.deployment("patchy", 1), {"spec": {"template": {"spec": {"containers": [SECRET]}}}}),
-    *(m.deployment(name, 1) for name in ("new", "again")),
+    m.deployment("new", 1),
+    merged(m.deployment("again", 1), {"spec": {"strategy": {"type": "Recreate"}}}),
     m.deployment("unscraped", 2),
     m.stateful_set("db", 3),
     REPORT,
@@ -76,7 +77,22 @@ def test_every_gap_and_guess_is_reported_and_kept_in_the_file(busy):
     assert busy.warning("keep the input's replicas").endswith(": deployment/default/unscraped")
     assert busy.warning("past requests").endswith(": deployment/default/canary, deployment/default/gone")
     assert all(f"warning: {note}\n" in busy.err for note in busy.spec["recorded"]["notes"])
-    assert len(busy.spec["recorded"]["notes"]) == busy.err.count("warning: ")
+    assert len(busy.spec["recorded"]["notes"]) == busy.err.count("warning: ") - 1  # the gap has its own field
+
+
+def test_what_decides_whether_a_successor_starts_first_is_kept(busy):
+    assert busy.object("Deployment", "again")["spec"]["strategy"] == {"type": "Recreate"}
+    marks = (busy.object("Deployment", name)["spec"]["template"]["metadata"] for name in ("canary", "web"))
+    assert [meta.get("annotations") for meta in marks] == [{keys.STANDS_FOR: "Rollout/canary"}, None]
+
+
+def test_a_detached_pod_is_not_replayed_as_a_bare_one(busy):
+    assert busy.steps("runJob", "web-a-2") == []
+
+
+def test_no_warning_is_given_of_what_the_history_answers(busy):
+    assert "load is not modelled" not in busy.err
+    assert "a plan has no pods" not in busy.err
 
 
 def test_a_workload_that_the_input_lacks_has_the_requests_of_all_its_containers(busy):

@@ -3,10 +3,17 @@
 from datetime import timedelta
 
 from nodesmith.analysis.snapshot import snapshot_lines
+from nodesmith.api import keys
+from nodesmith.files.yaml_documents import dump_documents
 from nodesmith.inputs import load
+from nodesmith.sim.outcome import DETACHED_MESSAGE
 from nodesmith.sim.run import simulate
+from tests.support import manifests as m
+from tests.support.analysis import services as s
+from tests.support.cluster import model
 from tests.support.inputs import dumps
 from tests.support.replay.past import WINDOW, scenario_command
+from tests.support.sim.simulating import moments
 
 SYSTEM_NODE = {
     "apiVersion": "v1",
@@ -42,3 +49,22 @@ def test_a_dump_without_workloads_and_its_snapshot_replay_from_their_pods(promet
     assert (outcome.waiting, outcome.violations, outcome.cost.before) == ([], [], node["price"])
     daemons = 2 * len(outcome.nodes)
     assert sum(found.pods for found in outcome.nodes) == daemons + 28 + 4  # two services have grown from 2 to 4
+
+
+def test_a_dump_taken_in_a_move_replays_its_deployment_under_its_quota(ask, tmp_path):
+    quota = m.custom("v1", "ResourceQuota", "team", hard={"pods": 9})
+    quota["status"] = {"hard": {"pods": 9}, "used": {"pods": 9}}
+    node = model.ready_node("a", "s4", pods=[s.replica("web", 1), s.detached("web", 2)])
+    printed = ask("karpenter", manifests=list(model.flat([m.pool(), s.deployment("web"), node, quota])))
+    assert keys.DETACHED not in printed.out
+    drift = {
+        "patch": {"target": "nodepool/default", "merge": {"spec": {"template": {"metadata": {"labels": {"a": "b"}}}}}}
+    }
+    printed.spec["steps"].append({"at": "3m"} | drift)
+    (path := tmp_path / "replay.yaml").write_text(dump_documents(printed.documents))
+    outcome = simulate([path], duration=timedelta(minutes=8))
+    assert [moment.message for moment in moments(outcome, "evict")][-1:] == [DETACHED_MESSAGE]
+    assert ([one.workload for one in outcome.harm.workloads], outcome.harm.seconds_down) == (
+        ["deployment/default/web"],
+        0,
+    )

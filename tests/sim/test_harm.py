@@ -1,18 +1,10 @@
 """What a simulation reports for each workload, and of its nodes' lifetimes."""
 
-import asyncio
-from random import Random
-
 import pytest
 
-from nodesmith.api import keys, kinds
-from nodesmith.api.core.pods import TEMPLATE_HASH
-from nodesmith.sim.cluster.cluster import SimCluster
-from nodesmith.sim.harm import HarmRecorder
-from nodesmith.sim.loop import VirtualClock, run_virtual
-from nodesmith.sim.observer import CONTROLLER
+from nodesmith.api import keys
+from nodesmith.sim.outcome import DETACHED_MESSAGE
 from tests.support import manifests as m
-from tests.support.cluster.model import plain_node
 from tests.support.sim.simulating import keeping_pool, moments, run, scenario
 
 SLOW = {f"{keys.OWN_PREFIX}start-time": "40s"}
@@ -82,20 +74,61 @@ def test_a_pod_on_a_dead_node_is_lost_and_not_moved(tmp_path):
     assert web.seconds_down > 300  # its toleration of the taint
 
 
-def test_a_pod_that_leaves_its_owner_still_serves_its_workload():
-    async def detach():
-        cluster = SimCluster(VirtualClock(), Random(0), m.small_catalogue())
-        cluster.apply(plain_node("a"), m.deployment("web", 1, annotations=SLOW))
-        recorder, running = HarmRecorder(cluster), asyncio.create_task(cluster.run())
-        await asyncio.sleep(60)
-        (pod,) = cluster.all(kinds.POD)
-        orphaned = {"metadata": {"labels": {TEMPLATE_HASH: None}, "ownerReferences": None}}
-        cluster.server.patch(kinds.POD, pod.key, orphaned, CONTROLLER)
-        cluster.scale("web", 2)
-        await asyncio.sleep(60)
-        cluster.server.delete(kinds.POD, pod.key, CONTROLLER)
-        running.cancel()
-        return recorder.summary().workloads
+def alone_on_a_large_node(folder, workload, *others, steps=(), span="6m", **settings):
+    """Its move begins at once, and a successor needs 40 seconds."""
+    pool = m.pool("default", m.among(keys.CAPACITY_TYPE, keys.ON_DEMAND), settings=m.EVERY_SAVING | settings)
+    nodes = [node(**{f"{workload['kind'].lower()}/web": 1}) | {"capacityType": "on-demand"}]
+    outcome = run(folder, pool, workload, *others, scenario(*steps, nodes=nodes), span=span)
+    assert outcome.violations == []
+    return outcome, *outcome.harm.workloads
 
-    (web,) = run_virtual(detach())
-    assert (web.workload, web.moves, web.seconds_down) == ("deployment/default/web", 1, 0)
+
+def detachings(outcome):
+    return [moment.second for moment in moments(outcome, "evict") if moment.message == DETACHED_MESSAGE]
+
+
+def put_back(outcome):
+    return [moment for moment in moments(outcome, "step") if "back in its ReplicaSet" in moment.message]
+
+
+@pytest.fixture(scope="module")
+def while_detached(tmp_path_factory):
+    """A time at which the pod of `alone_on_a_large_node` is detached."""
+    outcome, _ = alone_on_a_large_node(tmp_path_factory.mktemp("run"), m.deployment("web", 1, annotations=SLOW))
+    return f"{detachings(outcome)[0] + 10:.0f}s"
+
+
+def scale(replicas):
+    return {"scale": {"target": "deployment/web", "replicas": replicas}}
+
+
+@pytest.mark.parametrize(
+    ("others", "step", "is_put_back", "pods"),
+    [
+        ([], None, False, 1),
+        ([], {"pause": {}}, True, 1),
+        ([], {"rollout": {"target": "deployment/web"}}, True, 1),
+        ([m.hpa("web", 1, 3)], scale(9), False, 3),
+        ([m.hpa("web", 1, 3)], {"patch": {"target": "hpa/web", "merge": {"spec": {"minReplicas": 2}}}}, False, 2),
+        ([m.scaled_object("web")], scale(0), True, 0),
+    ],
+)
+def test_a_detached_pod_is_one_move_and_serves_on(tmp_path, while_detached, others, step, is_put_back, pods):
+    steps = [{"at": while_detached} | step] if step else []
+    outcome, web = alone_on_a_large_node(tmp_path, m.deployment("web", 1, annotations=SLOW), *others, steps=steps)
+    assert (web.workload, web.lost_pods, web.seconds_down) == ("deployment/default/web", 0, 0)
+    assert web.moves == len(moments(outcome, "evict")) >= len(detachings(outcome)) > 0
+    assert (bool(put_back(outcome)), sum(one.pods for one in outcome.nodes)) == (is_put_back, pods)
+
+
+def test_a_pod_that_was_put_back_is_moved_a_second_time(tmp_path, while_detached):
+    steps = [{"at": while_detached, "pause": {}}, {"at": "4m", "resume": {}}]
+    outcome, web = alone_on_a_large_node(tmp_path, m.deployment("web", 1, annotations=SLOW), steps=steps, span="20m")
+    assert (web.moves, len(detachings(outcome)), len(put_back(outcome))) == (2, 2, 1)
+
+
+@pytest.mark.parametrize("kind", ["Rollout", "CloneSet"])
+def test_a_stand_in_goes_down_as_its_original_would(tmp_path, kind):
+    outcome, web = alone_on_a_large_node(tmp_path, m.rollout("web", 1, annotations=SLOW) | {"kind": kind})
+    assert (web.workload, web.moves, detachings(outcome)) == (f"{kind.lower()}/default/web", 1, [])
+    assert 40 <= web.seconds_down < 45

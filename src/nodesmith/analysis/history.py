@@ -3,7 +3,7 @@
 import codecs
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -34,6 +34,7 @@ _CHUNK = 2**20  # longer than any line of ours
 _JOINED = "registered nodeclaim"
 _BY_NO_MOVE = "Forceful Termination"
 _DETACHED, _PUT_BACK = "detached", "put back"
+_STAYED = ("refused", _DETACHED, _PUT_BACK)
 _ENDINGS = {"gone": ", until it wanted none", "limit": " or more"}
 
 
@@ -156,9 +157,11 @@ def history_of(log: LoggedHistory, subject: str) -> HistoryResult:
     records = [entry for entry in entries if bears_on_them(entry) or name in names(entry)]
     removals = [entry for entry in records if entry.record == REMOVAL]
     ends = _ends_of_detachings(records)
-    told = (entry for entry in records if entry not in ends.values())
+    told = [entry for entry in records if entry not in ends.values()]
+    if kind == WORKLOAD:
+        told = [entry for entry in (_with_downtime_of(its_pods, entry) for entry in told) if entry]
     reasons = [_detaching(e, ends.get(e), removals) if e.outcome == _DETACHED else _reason(e, removals) for e in told]
-    summary = _summary(evictions, entries) if evictions else ""
+    summary = _summary(evictions, entries) + _time_down(told) if evictions else ""
     return HistoryResult([ObjectHistory(kind, name, reasons, records, summary)], log.skipped)
 
 
@@ -170,13 +173,29 @@ def _workloads(entry: HistoryRecord) -> list[str]:
 
 def _summary(evictions: Sequence[HistoryRecord], entries: Sequence[HistoryRecord]) -> str:
     # A pod that was evicted may later be deleted by force too, and a StatefulSet's comes back under its name.
-    gone = {(one.pod, one.node): one.cause for one in reversed(evictions) if one.outcome != "refused"}
+    gone = {(one.pod, one.node): one.cause for one in reversed(evictions) if one.outcome not in _STAYED}
     causes = ", ".join(f"{count} as {cause}" for cause, count in Counter(gone.values()).most_common())
-    refused = sum(one.outcome == "refused" for one in evictions)
+    outcomes = Counter(one.outcome for one in evictions)
+    refused, detached, put_back = (outcomes[outcome] for outcome in _STAYED)
     times = [format_time(entry.time) for entry in entries if entry.time]
     period = f" in the records from {times[0]} to {times[-1]}" if times else ""
     words = f"had {len(gone)} pod{'s' * (len(gone) != 1)} evicted{period}" + f": {causes}" * bool(gone)
+    words += f"; {detached} detached to start a successor first" * bool(detached)
+    words += f"; {put_back} put back" * bool(put_back)
     return words + f"; {refused} eviction{'s' * (refused > 1)} met a refusal" * bool(refused)
+
+
+def _with_downtime_of(pods: Collection[str], entry: HistoryRecord) -> HistoryRecord | None:
+    """Returns the record without other workloads' downtime, or None if it tells of nothing else."""
+    if entry.record != DOWNTIME:
+        return entry
+    own = tuple(one for one in entry.down if one.pod in pods)
+    return msgspec.structs.replace(entry, down=own, seconds=sum(one.seconds for one in own)) if own else None
+
+
+def _time_down(records: Sequence[HistoryRecord]) -> str:
+    seconds = sum(one.seconds for entry in records for one in entry.down)
+    return f"; moves and expiries left it with no Ready replica for {_span(seconds)}" * bool(seconds)
 
 
 def _seconds(entry: HistoryRecord) -> float:

@@ -20,7 +20,7 @@ _NAMED_AFTER = {
 
 def workload_names(cluster: Cluster, pod: Pod) -> list[str]:
     """Returns the names of the pod's controller and of that one's own, such as a Deployment or a CronJob."""
-    if (owner := pod.controller) is None or pod.is_static:
+    if (owner := pod.controller or pod.detached_from) is None or pod.is_static:
         return []
     namespace, job = pod.metadata.namespace, cluster.jobs.get(job_key(pod))
     if written := written_name(pod.metadata, namespace):  # it may be one part of an object with several templates
@@ -41,8 +41,8 @@ def presumed_names(kind: str, namespace: str, name: str) -> list[str]:
 def pods_by_workload(cluster: Cluster) -> dict[str, list[Pod]]:
     """Returns the pods that run or wait, under each of their workloads' names."""
     by_owner: dict[tuple[str, OwnerReference | None], list[Pod]] = {}
-    for state in cluster.pods.all.values():
-        by_owner.setdefault((state.pod.metadata.namespace, state.pod.controller), []).append(state.pod)
+    for pod in (state.pod for state in cluster.pods.all.values()):
+        by_owner.setdefault((pod.metadata.namespace, pod.controller or pod.detached_from), []).append(pod)
     found: dict[str, list[Pod]] = {}
     for pods in by_owner.values():
         for name in workload_names(cluster, pods[0]):

@@ -66,6 +66,9 @@ CONTROLLER_STATUS = "nodesmith.dev/controller"
 MOVED_BY_OPERATOR = "nodesmith.dev/moved-by-operator"
 SUCCESSOR_FIRST = "nodesmith.dev/successor-first"
 DETACHED = "nodesmith.dev/detached"  # on a pod, which a hand-back puts back whole
+# On a stand-in and its pods, the `Kind/name` that was written, and then the template's name if there are several.
+# A snapshot's pods have "true".
+STANDS_FOR = "nodesmith.dev/stands-for"
 FAILED_SUCCESSORS = "nodesmith.dev/failed-successors"
 INTERRUPTED = "nodesmith.dev/interrupted"
 CLASS_HASH_RECORD = "nodesmith.dev/class-hash"

@@ -76,11 +76,12 @@ def read_source(
     catalogue: Path | None,
     provider: str | None = None,
     also: "Sequence[Kind[Object]]" = (),
-    unsaid: tuple[str, ...] = (),
+    *,
+    for_replay: bool = False,
 ) -> "LoadedCluster":
     """Loads the cluster that the options name, and prints the warnings. Raises InputError or KubeconfigError.
 
-    `also` are more kinds to list in a live cluster, and `unsaid` the beginnings of warnings that do not apply.
+    `also` are more kinds to list in a live cluster. `for_replay` leaves out the warnings that a history answers.
     """
     from nodesmith.analysis.plan.selectors import selector_notices
     from nodesmith.inputs import load
@@ -102,7 +103,7 @@ def read_source(
     in_vain = ignored_fields(source.given.items.values())
     source = replace(source, notices=[*source.notices, *in_vain, *selector_notices(source)])
     for warning in source.warnings:
-        if not warning.startswith(unsaid):
+        if not (for_replay and warning in source.not_of_a_replay):
             warn(warning)
     return source
 

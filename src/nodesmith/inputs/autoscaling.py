@@ -11,6 +11,7 @@ from nodesmith.api.meta import Object
 from nodesmith.api.reasons import some
 from nodesmith.inputs.items import InputObject, Warn
 from nodesmith.inputs.stand_ins import scale_name
+from nodesmith.inputs.workloads import is_shape_only
 
 SCALED_KINDS = (kinds.DEPLOYMENT, kinds.STATEFUL_SET, kinds.REPLICA_SET)
 Scaled = Deployment | StatefulSet | ReplicaSet
@@ -22,16 +23,26 @@ def by_target(objects: Iterable[Object]) -> dict[str, Autoscaler]:
     return {scaler.target: scaler for scaler in sorted(found, key=lambda scaler: isinstance(scaler, ScaledObject))}
 
 
+def _is_scalable(item: InputObject) -> bool:
+    """A snapshot's outline of a workload makes no pods."""
+    return item.kind in SCALED_KINDS and not is_shape_only(item.view)
+
+
 def autoscaled_items(
     items: Sequence[InputObject], originals: Mapping[tuple[Kind[Object], str], InputObject], now: datetime
 ) -> Iterator[InputObject]:
     """Yields the objects, with the replicas that they have by now. `originals` are those that later files override."""
     scalers = by_target(item.view for item in items)
     for item in items:
-        if isinstance(item.view, Scaled) and (scaler := scalers.get(scale_name(item.kind, item.view))):
+        if (
+            _is_scalable(item)
+            and isinstance(item.view, Scaled)
+            and (scaler := scalers.get(scale_name(item.kind, item.view)))
+        ):
             is_stated = "replicas" in item.manifest.body.get("spec", {})
             asking = item.view if is_stated else originals.get((item.kind, item.key), item).view  # as in an apply
             assert isinstance(asking, Scaled)
+            assert isinstance(item.view, Scaled)
             if (replicas := scaler.replicas(asking.spec.replicas, now)) != item.view.spec.replicas:
                 yield item.edited({"spec": {"replicas": replicas}})
                 continue
@@ -41,7 +52,7 @@ def autoscaled_items(
 def warn_of_autoscalers(items: Sequence[InputObject], warn: Warn) -> None:
     """Says what the hand-written autoscalers cannot tell. The replicas in a dump are already their autoscalers'."""
     written = by_target(item.view for item in items if not item.view.metadata.uid)
-    present = {scale_name(item.kind, item.view) for item in items if item.kind in SCALED_KINDS} if written else set()
+    present = {scale_name(item.kind, item.view) for item in items if _is_scalable(item)} if written else set()
     if missing := some(target for target in written if target not in present):
         warn(f"these workloads are not in the input, so their autoscalers have no effect: {missing}")
     working = {target: scaler for target, scaler in written.items() if target in present}

@@ -1,13 +1,14 @@
 """The part of an input that says whether a pod's successor can start first."""
 
 from collections import Counter
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
 from nodesmith.api import kinds
 from nodesmith.api.core.network import NetworkPolicy, NetworkPolicySpec, PolicyPeer, PolicyRule, Service
 from nodesmith.api.core.pods import TEMPLATE_HASH, PodTemplate, workload_of
-from nodesmith.api.core.quantity import Quantity, format_quantity
+from nodesmith.api.core.quantity import format_quantity
 from nodesmith.api.core.selectors import LabelSelector
 from nodesmith.api.core.workloads import Deployment, QuotaStatus, ResourceQuota
 from nodesmith.api.grouping import grouped
@@ -17,7 +18,7 @@ from nodesmith.inputs.items import Warn
 from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.workloads import SHAPE_ONLY, is_shape_only
 from nodesmith.planning.rules.eviction import covering
-from nodesmith.planning.rules.successor_first import names_hash, quota_resource, quota_use
+from nodesmith.planning.rules.successor_first import names_hash, quota_amount, quota_resource, quota_use
 
 
 def part_read(obj: Object) -> Object | None:
@@ -39,19 +40,31 @@ def part_read(obj: Object) -> Object | None:
     return None
 
 
-def add_quota_statuses(objects: ObjectsByKind) -> None:
-    """Gives each hand-written or edited quota the status that its controller would."""
-    if not (unsettled := [q for q in objects.each(kinds.QUOTA) if q.spec.hard and q.spec.hard != q.status.hard]):
-        return
-    running = (pod for pod in objects.each(kinds.POD) if not pod.finished)
+def settle_quotas(objects: ObjectsByKind, grown: Collection[str], warn: Warn) -> None:
+    """Gives each hand-written or edited quota the status that its controller would, and names those that are passed.
+
+    `grown` are the namespaces to which the input's workloads have added pods.
+    """
+    quotas = [q for q in objects.each(kinds.QUOTA) if _is_unsettled(q) or q.metadata.namespace in grown]
+    running = (pod for pod in objects.each(kinds.POD) if not pod.finished) if quotas else ()
     alike = grouped(running, lambda pod: (pod.metadata.namespace, id(pod.spec.containers))).values()
-    nearby = grouped(alike, lambda pods: pods[0].metadata.namespace)
-    for quota in unsettled:
-        used: dict[str, Quantity] = {}
-        for name in quota.spec.hard:
-            total = sum(quota_use(pods[0], name) * len(pods) for pods in nearby.get(quota.metadata.namespace, ()))
-            used[name] = quota.status.used.get(name, format_quantity(total, quota_resource(name)))
-        objects.put(kinds.QUOTA, replace(quota, status=QuotaStatus(quota.spec.hard, used)))
+    nearby, passed = grouped(alike, lambda pods: pods[0].metadata.namespace), []
+    for quota in quotas:
+        namespace, hard = quota.metadata.namespace, quota.spec.hard or quota.status.hard
+        totals = {
+            name: sum(quota_use(pods[0], name) * len(pods) for pods in nearby.get(namespace, ())) for name in hard
+        }
+        if namespace in grown and not (quota.spec.scopes or quota.spec.scope_selector):
+            passed += [f"{quota.key} ({name})" for name in hard if totals[name] > quota_amount(name, hard[name])]
+        if _is_unsettled(quota):
+            used = {n: quota.status.used.get(n, format_quantity(totals[n], quota_resource(n))) for n in hard}
+            objects.put(kinds.QUOTA, replace(quota, status=QuotaStatus(hard, used)))
+    if passed:
+        warn(f"a plan has the pods that these ResourceQuotas would refuse, as they do in `simulate`: {some(passed)}")
+
+
+def _is_unsettled(quota: ResourceQuota) -> bool:
+    return bool(quota.spec.hard) and quota.spec.hard != quota.status.hard
 
 
 def has_strategy(deployment: Deployment) -> bool:

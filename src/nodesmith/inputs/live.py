@@ -54,9 +54,9 @@ async def _read(kubeconfig: Path | None, context: str | None, also: Sequence[Kin
         raise structlog.DropEvent
 
     async with connect(kubeconfig, context, log=structlog.wrap_logger(None, [as_notice])) as api:
-        for kind in chain(_kinds_to_list(raw), also):
+        for kind in chain(_kinds_to_list(raw), (kind for kind in also if kind not in _WANTED)):
             try:
-                await _add(raw, api, kind)
+                await _add(raw, api, kind, whole=kind in also)
             except ApiError as error:
                 if kind in _ESSENTIAL or error.status not in (_FORBIDDEN, _NOT_SERVED):
                     problem = f"cannot list {kind.plural} at {api.target.cluster.server}: {error}"
@@ -93,11 +93,12 @@ def _source_of(manifest: Manifest) -> Source | None:
     return None
 
 
-async def _add(raw: RawInput, api: HttpApi, kind: Kind[Object]) -> None:
+async def _add(raw: RawInput, api: HttpApi, kind: Kind[Object], *, whole: bool) -> None:
     if kind is kinds.POD:
         raw.pods = {pod.key: pod for pod in (await api.list(kinds.POD)).items}
         return
-    if kind is kinds.JOB or kind in kinds.FOR_DETACHING:  # of thousands, no more is kept than a snapshot has
+    # Of thousands, no more is kept than a snapshot has.
+    if not whole and (kind is kinds.JOB or kind in kinds.FOR_DETACHING):
         read_whole = {key for source, key in _sources(raw) if source.name == kind.name}
         found = (obj for obj in (await api.list(kind)).items if obj.key not in read_whole)
         parts = (as_shape(obj) if isinstance(obj, Job) else part_read(obj) for obj in found)

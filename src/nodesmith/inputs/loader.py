@@ -58,6 +58,7 @@ class Loader:
         self._raw, self._warn = raw, warn
         self.omissions: list[str] = []
         """The warnings about objects that are left out, or read only in part."""
+        self.not_of_a_replay: list[str] = []
         for omission in raw.omissions:
             self._omit(omission)
         current = upgraded(raw.manifests, warn)
@@ -68,6 +69,11 @@ class Loader:
     def converted(self, manifests: Sequence[Manifest]) -> list[Manifest]:
         """Returns some of the later manifests, in the versions and kinds that are modelled."""
         return self._other_kinds.replaced(upgraded(manifests, self._warn))
+
+    def warn_unless_replayed(self, warning: str) -> None:
+        """Gives a warning that does not apply where a history says which pods there are."""
+        self.not_of_a_replay.append(warning)
+        self._warn(warning)
 
     def _omit(self, warning: str) -> None:
         self.omissions.append(warning)
@@ -110,7 +116,7 @@ class Loader:
         items = complete_dump(items, other_nodes, self._warn)
         everything = [*items, *later]
         warn_of_missing_runtimes(everything, self._warn)
-        warn_of_autoscalers(everything, self._warn)
+        warn_of_autoscalers(everything, self.warn_unless_replayed)
         assumed = assumed_objects(everything, self.class_kind, self._warn)
         request = catalogue_request([*assumed, *everything] if account else everything, zones, self._warn)
         if account:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 
 from nodesmith.api import kinds
 from nodesmith.api.core.workloads import Deployment
@@ -18,7 +19,7 @@ from nodesmith.inputs.admission import PodsRefusedError, admitted_items
 from nodesmith.inputs.assumptions import dump_time
 from nodesmith.inputs.autoscaling import autoscaled_items
 from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue, open_to
-from nodesmith.inputs.detaching import add_quota_statuses, has_strategy, warn_of_missing_deployments
+from nodesmith.inputs.detaching import has_strategy, settle_quotas, warn_of_missing_deployments
 from nodesmith.inputs.drift import mark_drift
 from nodesmith.inputs.gates import GATED
 from nodesmith.inputs.given import Amend, GivenObjects, given_objects, warn_of_gaps
@@ -56,6 +57,8 @@ class LoadedCluster:
     stand_ins: Sequence[StandIn]
     omissions: Sequence[str]
     """Those of the notices that tell of objects that are left out, or read only in part."""
+    not_of_a_replay: Sequence[str]
+    """Those that do not apply where a history says which pods there are."""
 
     @property
     def class_kind(self) -> Kind[NodeClass]:
@@ -103,14 +106,14 @@ def build_model(
         *((new.kind, new.key) for old, new in zip(written, scaled, strict=True) if new is not old),
     }
     written = list(admitted_items(scaled, given.rejected.append))
-    _warn_of_cron_jobs(written, warn)
+    _warn_of_cron_jobs(written, loader.warn_unless_replayed)
     unreadable = [error.manifest.name for error in given.rejected if error.manifest.kind == kinds.NODE.name]
     items, assumed, chosen = loader.complete([*written, *samples], catalogue, account=account, other_nodes=unreadable)
 
     pods = objects.tables[kinds.POD] = dict(given.pods)
     for sample in samples:  # the loader has the last word on these
         del pods[sample.key]
-    _admit(objects, items, given, edited, warn)
+    _admit(objects, items, given, edited, loader.warn_unless_replayed)
     originals = {pool.name: pool for _, pool in of_kind(given.originals.values(), kinds.NODE_POOL)}
     claim_bare_nodes(objects, objects.add_claim, given.class_kind, originals, warn)
     mark_drift(objects, given, originals, warn)
@@ -119,7 +122,7 @@ def build_model(
     made_up += (kind.name for kind in (kinds.NODE, kinds.NODE_CLAIM) if kind not in present and objects.all(kind))
     warn_of_gaps(given, raw, made_up, warn)
     if kinds.DEPLOYMENT.name not in raw.listed:
-        warn_of_missing_deployments(objects, warn)
+        warn_of_missing_deployments(objects, loader.warn_unless_replayed)
     return LoadedCluster(
         cluster=model_of(objects, given.class_kind, chosen),
         now=objects.now,
@@ -133,6 +136,7 @@ def build_model(
         has_restart_policies=raw.has_restart_policies,
         stand_ins=[manifest for manifest in loader.manifests if isinstance(manifest, StandIn)],
         omissions=loader.omissions,
+        not_of_a_replay=loader.not_of_a_replay,
     )
 
 
@@ -164,9 +168,10 @@ def _admit(
     for item, written in of_kind(items, kinds.POD):
         if not written.metadata.uid and (pod := objects.get(kinds.POD, item.key)):
             add_ephemeral_claims(objects, pod, item.manifest.body.get("spec", {}))
+    pods, had = objects.tables[kinds.POD], len(objects.tables[kinds.POD])
     given.rejected += add_pending_pods(objects, items, edited, warn)
     objects.name_namespaces()
-    add_quota_statuses(objects)
+    settle_quotas(objects, {key.partition("/")[0] for key in islice(pods, had, None)}, warn)
     objects.provide_new_volumes()
     unsettled = (item.key for item, _ in of_kind(items, kinds.PDB) if _needs_status(item, given))
     add_pdb_statuses(objects, [pdb for key in unsettled if (pdb := objects.get(kinds.PDB, key))])

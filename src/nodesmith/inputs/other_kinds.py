@@ -17,7 +17,7 @@ from nodesmith.inputs.stand_ins import StandIn, place_of, referred_workload, sca
 
 _MODELLED = {kind.name: kind.group for kind in kinds.KNOWN}
 _READ_IN_FULL = ("Rollout", "ReplicationController", "DeploymentConfig", "CloneSet")
-_LIMITING_KINDS = ("ResourceQuota", "VerticalPodAutoscaler")
+_LIMITING_KINDS = ("VerticalPodAutoscaler",)
 _LIMITING_GROUPS = ("karpenter.sh", "autoscaling.x-k8s.io")
 _STORES_TEMPLATES = re.compile(r"(Template|Definition|Composition|Runtime|RuntimeConfig|Policy|Revision)$")
 _RENDERED_BY = {

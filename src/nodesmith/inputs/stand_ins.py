@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.core.selectors import label_integer
 from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Json, Object, ObjectMeta
@@ -13,8 +14,6 @@ from nodesmith.api.unstructured import mapping_at, merged, without_nulls
 from nodesmith.files.documents import Step
 from nodesmith.files.manifests import Manifest
 
-STANDS_FOR = f"{keys.OWN_PREFIX}stands-for"
-"""On a stand-in and its pods, the `Kind/name` that was written, and then the template's name if there are several."""
 _COUNTS = ("replicas", "count", "size", "parallelism", "minReplicas", "minReplicaCount", "minRunners")
 _KNATIVE_COUNTS = ("autoscaling.knative.dev/min-scale", "autoscaling.knative.dev/minScale")
 _KEPT_AS_WRITTEN: dict[Kind[Object], tuple[str, ...]] = {
@@ -36,14 +35,19 @@ def place_of(manifest: Manifest) -> Place:
 
 def scale_name(kind: Kind[Object], workload: Object) -> str:
     """Returns the `kind/namespace/name` by which autoscalers and scenarios know a workload."""
-    word, _, name = workload.metadata.annotations.get(STANDS_FOR, f"{kind.name}/{workload.name}").partition("/")
+    word, _, name = workload.metadata.annotations.get(keys.STANDS_FOR, f"{kind.name}/{workload.name}").partition("/")
     return f"{word.lower()}/{workload.metadata.namespace or 'default'}/{name}"
 
 
 def written_name(pod: ObjectMeta, namespace: str) -> str:
     """Returns a name such as `rollout/shop/web` for a stand-in's pod or pod template, and "" for any other."""
-    word, _, name = pod.annotations.get(STANDS_FOR, "").partition("/")
+    word, _, name = pod.annotations.get(keys.STANDS_FOR, "").partition("/")
     return f"{word.lower()}/{namespace}/{name}" if name else ""
+
+
+def workload_name(pod: Pod) -> str:
+    """Returns `workload_of`, but for a stand-in's pod the name of what was written."""
+    return written_name(pod.metadata, pod.metadata.namespace) or workload_of(pod)
 
 
 @dataclass(frozen=True)
@@ -137,7 +141,7 @@ def _part_name(spec: Json, path: Path) -> str:
 
 
 def _stand_in(written: Manifest, found: _Template, part: str, others: Mapping[Place, Manifest]) -> StandIn:
-    mark = {STANDS_FOR: "/".join(filter(None, (written.kind, written.name, part)))}
+    mark = {keys.STANDS_FOR: "/".join(filter(None, (written.kind, written.name, part)))}
     kind, spec = _workload(written, found._replace(body=merged(found.body, {"metadata": {"annotations": mark}})))
     name = "-".join(filter(None, (written.name, part)))
     if (kind.name, written.namespace or "default", name) in others and kind.name != written.kind:

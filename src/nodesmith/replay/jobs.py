@@ -50,7 +50,7 @@ async def read_runs(reader: SeriesReader, period: Period) -> tuple[list[PastRun]
 
     starts = await of_jobs(JOB_START, COARSE)
     pod_ends = await reader.read("kube_pod_completion_time", "namespace", "pod", every=SPARSE)
-    runs = list(_other_pods(await reader.read(POD_INFO, *_POD_LABELS, where=_OTHER_OWNERS), pod_ends, period))
+    runs = list(_other_pods(await _read_other_pods(reader), pod_ends, period))
     if not starts:
         return runs, set()
     ends = await of_jobs(JOB_END, COARSE)
@@ -85,6 +85,15 @@ async def read_runs(reader: SeriesReader, period: Period) -> tuple[list[PastRun]
                 when = max(start, period.start)
                 runs.append(PastRun(own, families.get(key, own), when, seconds, width, total, samples.get(key)))
     return sorted(runs, key=lambda run: (run.start, run.own)), {Owner(kinds.JOB.name, *key) for key in starts}
+
+
+async def _read_other_pods(reader: SeriesReader) -> Series:
+    """A detached pod has no controller in the metrics, but its Deployment's replicas answer for it."""
+    pods = await reader.read(POD_INFO, *_POD_LABELS, where=_OTHER_OWNERS)
+    bare = "pod", (name for _, name, kind, _ in pods if kind in NO_OWNER)
+    where = f'created_by_kind="{kinds.REPLICA_SET.name}"'
+    detached = await reader.read(POD_INFO, "namespace", "pod", every=SPARSE, where=where, named=bare)
+    return {key: seen for key, seen in pods.items() if key[:2] not in detached}
 
 
 def _end_of_unfinished(start: float, busy: Sequence[Run], pods: Sequence[tuple[float, float]], period: Period) -> float:

@@ -26,6 +26,8 @@ class ReplicaHistory:
     rollouts: dict[Owner, list[float]] = field(default_factory=dict)
     set_owners: dict[tuple[str, ...], Owner] = field(default_factory=dict)
     """By a ReplicaSet's namespace and name."""
+    other_kinds: dict[Owner, str] = field(default_factory=dict)
+    """The real kind of each that only counts as a Deployment."""
     with_holes: list[Owner] = field(default_factory=list)
     appeared: list[Owner] = field(default_factory=list)
     vanished: list[Owner] = field(default_factory=list)
@@ -73,6 +75,8 @@ async def read_replica_history(
         bare = kind in NO_OWNER
         owner = Owner(REPLICA_SET.name, namespace, name) if bare else Owner(DEPLOYMENT.name, namespace, owner_name)
         history.set_owners[namespace, name] = owner
+        if not bare and kind != DEPLOYMENT.name:
+            history.other_kinds[owner] = kind
         of_others += [(namespace, name)] * (kind != DEPLOYMENT.name)
     created = await reader.read("kube_replicaset_created", "namespace", "replicaset", every=SPARSE)
     sets = await reader.read(SET_REPLICAS, "namespace", "replicaset", named=("replicaset", (n for _, n in of_others)))

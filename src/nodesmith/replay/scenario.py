@@ -90,9 +90,9 @@ def make_replay(
     templates = Templates(source)
     history = asyncio.run(read())
     period, gaps = history.period, history.period.gaps()
-    if gaps:
+    if gaps:  # no note, since the record has a field for them
         spans = some(f"{span_text(after - before)} from {time_text(before)}" for before, after in gaps)
-        note(f"the history has gaps, through which workloads keep their replicas and nodes stay: {spans}")
+        warn(f"the history has gaps, through which workloads keep their replicas and nodes stay: {spans}")
     fixed, script = list(surroundings(source)), Script(history, templates, note)
     own_prices = None if source.catalogue.built_in else source.catalogue.original
     catalogue = _catalogue([*fixed, *script.objects], own_prices, history)

@@ -9,11 +9,12 @@ from itertools import chain, count
 import msgspec
 from msgspec.structs import replace
 
-from nodesmith.api import kinds
+from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import PodSpec
 from nodesmith.api.core.workloads import DeploymentSpec, Job, JobSpec
 from nodesmith.api.meta import Json
 from nodesmith.api.reasons import some
+from nodesmith.api.unstructured import merged
 from nodesmith.inputs.workloads import is_shape_only
 from nodesmith.replay.history import History, span_text
 from nodesmith.replay.jobs import JOB_START, PastRun
@@ -93,7 +94,12 @@ class Script:
                 continue
             spec = replace(spec, paused=False) if isinstance(spec, DeploymentSpec) else spec
             first = counts[0][1]
-            self.objects.append(manifest_of(owner, {"replicas": first} | as_json(replace(spec, replicas=first))))
+            body = {"replicas": first} | as_json(replace(spec, replicas=first))
+            if mark := self._stand_in_mark(owner):
+                body = merged(body, {"template": {"metadata": {"annotations": {keys.STANDS_FOR: mark}}}})
+            elif isinstance(spec, DeploymentSpec) and templates.has(owner) and not templates.has_strategy(owner):
+                self._remark("the input has only the pods of these, so they get the default strategy", [owner])
+            self.objects.append(manifest_of(owner, body))
             self.replayed += [owner.target] * (owner in past.replicas)
             if owner.kind == kinds.STATEFUL_SET.name:  # each pod by name, so that it starts where its volume is
                 for pod in (Owner(kinds.POD.name, owner.namespace, f"{owner.name}-{n}") for n in range(first)):
@@ -108,6 +114,10 @@ class Script:
                 self._add_rollouts(owner)
             else:
                 self._remark("the input lacks these, so no node has their pods", [owner])
+
+    def _stand_in_mark(self, owner: Owner) -> str:
+        kind = self._history.workloads.other_kinds.get(owner)
+        return f"{kind}/{owner.name}" if kind else self._templates.stand_in_mark(owner)
 
     def _add_rollouts(self, owner: Owner) -> None:
         for time in self._history.workloads.rollouts.get(owner, ()):

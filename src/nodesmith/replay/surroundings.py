@@ -14,7 +14,7 @@ from nodesmith.inputs.workloads import WORKLOAD_KINDS
 from nodesmith.replay.templates import as_json
 
 _OF_THE_MOMENT = (kinds.POD, kinds.NODE_CLAIM, kinds.PAUSE_CONFIG_MAP)
-_NOTES_OF_THE_MOMENT = (keys.ROLL, keys.TAKEOVER)
+_NOTES_OF_THE_MOMENT = (keys.ROLL, keys.TAKEOVER, keys.FAILED_SUCCESSORS)
 _WITH_STATUS_OF_THE_MOMENT = (kinds.NODE_POOL, kinds.PDB)
 
 
@@ -52,6 +52,8 @@ def timeless(kind: Kind[Object], obj: Object) -> Json:
     body: Json = {"apiVersion": kind.api_version, "kind": kind.name} | as_json(replace(obj, metadata=meta))
     if kind in _WITH_STATUS_OF_THE_MOMENT:
         body.pop("status", None)
+    elif kind is kinds.QUOTA:
+        body["spec"] = {"hard": body.pop("status")["hard"]}
     elif kind is kinds.NODE:
         body.get("status", {}).pop("conditions", None)
     return body

@@ -19,12 +19,12 @@ from nodesmith.api.core.pods import (
 )
 from nodesmith.api.core.quantity import Resources, format_resources
 from nodesmith.api.core.selectors import LabelSelector
-from nodesmith.api.core.workloads import DeploymentSpec, JobSpec, ReplicaSetSpec, StatefulSetSpec
+from nodesmith.api.core.workloads import Deployment, DeploymentSpec, JobSpec, ReplicaSetSpec, StatefulSetSpec
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
 from nodesmith.api.meta import Json, Object, ObjectMeta
 from nodesmith.api.unstructured import over_the_wire
+from nodesmith.inputs.detaching import has_strategy
 from nodesmith.inputs.model import LoadedCluster
-from nodesmith.inputs.stand_ins import STANDS_FOR
 from nodesmith.inputs.workloads import WORKLOAD_KINDS, Workload
 
 LIVE_KINDS = (DEPLOYMENT, STATEFUL_SET, kinds.CRON_JOB)
@@ -89,21 +89,32 @@ class Templates:
                 if not (kind is REPLICA_SET and found.controller):
                     self.written[_owner(kind, found)] = found
         for owner, found in list(self.written.items()):
-            if mark := found.metadata.annotations.get(STANDS_FOR):
+            if mark := found.metadata.annotations.get(keys.STANDS_FOR):
                 kind_name, name, *_ = [*mark.split("/"), ""]
                 self.stands_for[owner] = Owner(kind_name, owner.namespace, name)
                 if kind_name == _ROLLOUT:  # it has another name if its `workloadRef` has this one
                     self.written[owner._replace(name=name)] = self.written.pop(owner)
         for pod in sorted(source.all(kinds.POD), key=lambda pod: pod.age_order):
-            if not (pod.is_daemon or pod.is_static):
+            if not (pod.is_daemon or pod.is_static or pod.detached_from):
                 self.pods.setdefault(self._owner_of(pod), []).append(pod)
 
     def has(self, owner: Owner) -> bool:
         spec = self._own_spec(owner)
         return bool(spec and spec.template.spec.containers) or owner in self.pods
 
+    def has_strategy(self, owner: Owner) -> bool:
+        return isinstance(written := self.written.get(owner), Deployment) and has_strategy(written)
+
     def running(self, owner: Owner) -> list[Pod]:
         return [pod for pod in self.pods.get(owner, ()) if not (pod.finished or pod.deleting)]
+
+    def stand_in_mark(self, owner: Owner) -> str:
+        """The value of `stands-for`, if the input shows that the workload is really of another kind."""
+        own, pods = self._own_spec(owner), self.pods.get(owner, [])[-1:]
+        if any(deployment_of(pod).startswith("rollout/") for pod in pods):
+            return f"{_ROLLOUT}/{owner.name}"
+        metas = (*([own.template.metadata] if own else []), *(pod.metadata for pod in pods))
+        return next(filter(None, (meta.annotations.get(keys.STANDS_FOR) for meta in metas)), "")
 
     def creation_times(self, owner: Owner) -> list[float]:
         born = self.written[owner].metadata.creation_timestamp if owner in self.written else None

@@ -154,6 +154,7 @@ def _workload(workload: WorkloadExplanation, now: datetime) -> Iterator[Section]
     yield f"{workload.name} {workload.summary}", table(fact for fact in facts if fact[1]) or None
     shown = workload.reasons[:NODES_LISTED]
     yield "Its pods", [*reason_lines(shown, now), *left_out(len(workload.reasons), len(shown))]
+    yield _IN_A_MOVE, reason_lines(workload.departures[:NODES_LISTED], now)
     nodes = sorted(workload.nodes, key=lambda node: (not node.going, -pods[node.name]))[:NODES_LISTED]
     rows = [(n.name, n.zone or "-", n.capacity_type or "-", str(pods[n.name]), _outlook(n, now)) for n in nodes]
     lines = table([("NAME", "ZONE", "MARKET", "ITS PODS", "THE NODE"), *rows], right=(3,))

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from nodesmith.api import kinds
-from nodesmith.api.core.pods import Pod, workload_of
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.workloads import Deployment, Job, ReplicaSet, StatefulSet
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET
-from nodesmith.inputs.stand_ins import written_name
+from nodesmith.inputs.stand_ins import workload_name, written_name
 from nodesmith.planning.rules.lost_work import job_key, runs_to_completion
 from nodesmith.sim.cluster.cluster import SimCluster
 from nodesmith.sim.cluster.workloads.base import controller_of, is_active
@@ -84,12 +84,14 @@ class _TrackedPod:
     active: bool = False
     ready: bool = False
     disrupted: bool = False
+    detached: bool = False
 
 
 class HarmRecorder(SimObserver):
     """An observer that counts each workload's moves, lost pods, failed Jobs and seconds with no Ready replica.
 
     A pod belongs to the workload that it had when it was first seen, even if it later loses its owner or labels.
+    Detaching a pod is its move, however that ends, and it counts as a replica for as long as it is Ready.
     """
 
     def __init__(self, cluster: SimCluster) -> None:
@@ -152,16 +154,17 @@ class HarmRecorder(SimObserver):
                 workload.completed_jobs += 1
 
     def _pod_changed(self, pod: Pod, *, exists: bool) -> None:
-        active = exists and is_active(pod)
+        active, detached = exists and is_active(pod), pod.detached_from is not None
         if (tracked := self._pods.get(pod.metadata.uid)) is None:
             if not active or pod.is_static:
                 return
-            tracked = self._pods[pod.metadata.uid] = _TrackedPod(self._workload_of(pod))
+            tracked = self._pods[pod.metadata.uid] = _TrackedPod(self._workload_of(pod), detached=detached)
             tracked.workload.awaits_successor = False
         workload, ready = tracked.workload, active and pod.ready
         workload.active += active - tracked.active
         workload.ready += ready - tracked.ready
-        tracked.active, tracked.ready = active, ready
+        workload.moves += detached and not tracked.detached
+        tracked.active, tracked.ready, tracked.detached = active, ready, detached
         workload.note_wait(pod.metadata.uid, self._now(), waiting=active and not pod.spec.node_name)
         workload.update(self._now())
         if not active:
@@ -170,8 +173,7 @@ class HarmRecorder(SimObserver):
     def _workload_of(self, pod: Pod) -> _Workload:
         server = self._cluster.server
         owner = controller_of(server, pod, REPLICA_SET) or controller_of(server, pod, kinds.JOB)
-        written = written_name(pod.metadata, pod.metadata.namespace)
-        workload = self._named(written or (_name(owner) if owner else workload_of(pod)))
+        workload = self._named(_name(owner) if owner else workload_name(pod))
         workload.is_daemon = pod.is_daemon
         workload.serves = not (pod.is_daemon or runs_to_completion(pod))
         return workload
@@ -185,7 +187,7 @@ class HarmRecorder(SimObserver):
 
     def _note_disruption(self, pod: Pod, *, moved: bool) -> None:
         tracked = self._pods.get(pod.metadata.uid)
-        if tracked is None or tracked.disrupted:
+        if tracked is None or tracked.disrupted or tracked.detached:
             return
         workload, tracked.disrupted = tracked.workload, True
         workload.awaits_successor = workload.active == 1

@@ -11,6 +11,7 @@ from nodesmith.report.explain import in_depth
 from tests.analysis.explain.test_explain import codes, item_for, never_allows
 from tests.analysis.plan.test_plan import PROTECTED
 from tests.support import manifests as m
+from tests.support.analysis import services as s
 from tests.support.cluster.model import build, owned, pending, ready_node, replicas, with_metadata
 
 
@@ -92,3 +93,23 @@ def test_a_workload_that_is_scaled_to_zero_is_known_from_its_manifest():
     cluster = mixed()
     subject = find_subject(cluster, "deploy/idle", written=["deployment/default/idle"])
     assert "deployment/default/idle has no pod" in in_depth(make_explanation(cluster, Policy(), subject))
+
+
+def test_a_detached_pod_is_still_one_of_its_deployments():
+    pods = s.detached("web"), pending(s.replica("web", 1))
+    item = item_for("deployment/web", s.deployment("web"), ready_node("a", pods=pods[:1]), pods[1])
+    assert item.summary.startswith("has 2 pods: 1 Ready, 1 detached, 1 waiting for a node")
+    assert ("Detached" in codes(item), [node.name for node in item.nodes]) == (True, ["a"])
+
+
+@pytest.mark.parametrize(
+    ("count", "spec", "code"),
+    [(1, {}, "SuccessorFirst"), (1, {"strategy": {"type": "Recreate"}}, "GoesDown"), (3, {}, "OneAfterAnother")],
+)
+def test_it_says_once_how_its_replicas_would_be_moved(count, spec, code):
+    pods = [s.replica("web", number) for number in range(count)]
+    cluster = build([m.pool(), s.deployment("web", count, **spec), ready_node("a", pods=pods)])
+    found = make_explanation(cluster, Policy(), find_subject(cluster, "deployment/web"))
+    (way,) = found.items[0].departures
+    assert (way.code, "(and 2 more)" in way.message) == (code, count == 3)
+    assert "In a move" in in_depth(found)

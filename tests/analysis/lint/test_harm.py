@@ -7,6 +7,7 @@ from nodesmith.api import keys
 from nodesmith.api.unstructured import merged
 from nodesmith.files.yaml_documents import dump_documents
 from tests.support import manifests as m
+from tests.support.analysis import services as s
 from tests.support.sim.simulating import write_small_catalogue
 
 
@@ -42,6 +43,12 @@ def sized(resources):
 
 WEB, POD = m.service("web"), "spec.template.spec"
 FRAGILE = m.job("a", backoffLimit=0)
+MOVING = [
+    node("a"),
+    node("b"),
+    merged(s.detached("web"), {"spec": {"nodeName": "a"}}),
+    s.replica("web", 1, nodeName="b"),
+]
 NIGHT = m.cron_trigger("0 22 * * *", "0 6 * * *", 2)
 SOFT_SPREAD = [m.spread("web", keys.HOSTNAME, whenUnsatisfiable="ScheduleAnyway")]
 
@@ -61,6 +68,7 @@ SOFT_SPREAD = [m.spread("web", keys.HOSTNAME, whenUnsatisfiable="ScheduleAnyway"
             f"Rollout default/web: {POD}: all 3 pods of Service web would",
         ),
         ([WEB, *running("a", "a")], "ServiceOnOneNode", "all 2 pods of Service web are on node a"),
+        ([WEB, s.deployment("web"), *MOVING], "ServiceOnOneNode", "Service web has one pod"),
         ([m.limit_range(max={"cpu": "1"}), m.deployment("web", 2, "2")], "PodsRefused", "above its limit of 1"),
         ([m.rollout("web", 0, "99")], "NoPoolCanHost", f"Rollout default/web: {POD}.containers: no pool"),
         ([m.deployment("web", 1, "99"), m.scaled_object("web", NIGHT)], "NoPoolCanHost", "99 cpu"),

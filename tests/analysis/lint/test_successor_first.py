@@ -35,6 +35,10 @@ CASES = {
     "on the pool, for a tenant's never": ([WEB, NEVER, POOL_OPTING], {"PdbNeverAllows": "annotate the PDB or pod"}),
     "too few pods": ([OPTING, m.pdb("web", minAvailable=2)], {"PdbNeverAllows": "or add replicas."}),
     "recreated": ([merged(OPTING, RECREATE)], {"OptInHasNoEffect": "strategy is Recreate"}),
+    "rollout": (
+        [m.rollout("web", 1), opting(ONE)],
+        {"PdbNeverAllows": "or add replicas.", "OptInHasNoEffect": "rollout/default/web, since it is no pod of a"},
+    ),
     "stateful": (
         [m.stateful_set("web", 1), opting(ONE)],
         {"PdbNeverAllows": "or add replicas.", "OptInHasNoEffect": "no pod of a Deployment"},

@@ -114,6 +114,8 @@ class WorkloadExplanation(_Item, frozen=True, tag="workload"):
     pods: list[PodExplanation]
     nodes: list[NodeExplanation]
     """Those that its pods run on."""
+    departures: list[Reason] = field(default_factory=list)
+    """How its Ready replicas would be moved."""
 
 
 Item = NodeExplanation | PodExplanation | PoolExplanation | BufferExplanation | OverlayExplanation | WorkloadExplanation

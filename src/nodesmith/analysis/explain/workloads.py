@@ -1,6 +1,6 @@
 """Where a workload's pods run, what will happen to them, and which nodes its own rules keep."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -45,14 +45,18 @@ class WorkloadExplainer:
     ) -> WorkloadExplanation:
         pods = [pod for explainer in self._explainers for pod in explainer.items(now, unschedulable)]
         ready = sum(pod.ready and not pod.deleting for pod in self._pods)
-        reasons = [*_merged(pods), *self._concentration]
+        own = ((pod.name, why) for pod in pods for why in pod.reasons if why.code != "Bound")
+        reasons = [*_merged(own), *self._concentration]
         known = {why.code for why in reasons}
         for why in (why for node in nodes for why in node.reasons if self.is_the_cause(why)):
             if why.code not in known and (is_users_rule(why) or why.until):
                 known.add(why.code)
                 reasons.append(why)
         pods.sort(key=lambda pod: pod.name)
-        return WorkloadExplanation(self._name, _summary(pods, ready, nodes), reasons, ready, self._cost, pods, nodes)
+        detached = sum(bool(pod.detached_from) and not pod.deleting for pod in self._pods)
+        ways = list(_merged((pod.name, pod.departure) for pod in pods if pod.departure))
+        summary = _summary(pods, ready, detached, nodes)
+        return WorkloadExplanation(self._name, summary, reasons, ready, self._cost, pods, nodes, ways)
 
 
 def _share_of_price(cluster: Cluster, key: str) -> float:
@@ -62,9 +66,8 @@ def _share_of_price(cluster: Cluster, key: str) -> float:
     return (cluster.price_of(node) or 0) * dominant_share(dict(state.cls.needs.requests), node.shape.allocatable)
 
 
-def _merged(pods: Sequence[PodExplanation]) -> Iterator[Reason]:
-    """Yields each reason once, with the number of pods that have it."""
-    found = ((pod.name, why) for pod in pods for why in pod.reasons if why.code != "Bound")
+def _merged(found: Iterable[tuple[str, Reason]]) -> Iterator[Reason]:
+    """Takes pods' keys with their reasons, and yields each reason once, with the number of pods that have it."""
     for alike in grouped(found, lambda pair: (pair[1].code, pair[1].message.replace(pair[0], ""))).values():
         (name, why), others = alike[0], len(alike) - 1
         who = f"pod {name}" + (f" and {others} more" if others else "")
@@ -72,12 +75,13 @@ def _merged(pods: Sequence[PodExplanation]) -> Iterator[Reason]:
         yield with_fix(replace(why, message=named if name in why.message else f"{who}: {why.message}"))
 
 
-def _summary(pods: Sequence[PodExplanation], ready: int, nodes: Sequence[NodeExplanation]) -> str:
+def _summary(pods: Sequence[PodExplanation], ready: int, detached: int, nodes: Sequence[NodeExplanation]) -> str:
     if not pods:
         return "has no pod that runs or waits"
     going = {node.name for node in nodes if node.going}
     counts = {
         "Ready": ready,
+        "detached": detached,
         "waiting for a node": sum(pod.node is None for pod in pods),
         "to be evicted now": sum(pod.node in going for pod in pods),
     }

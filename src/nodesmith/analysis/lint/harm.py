@@ -23,7 +23,9 @@ _SPREAD = f"add a topologySpreadConstraint on {keys.HOSTNAME} or {keys.ZONE}"
 
 def harm_findings(source: LoadedCluster, plan: ProvisioningPlan, manifests: ManifestIndex) -> Iterator[Finding]:
     """A pod that waits is taken to be where the plan puts it."""
-    pods = [pod for pod in source.objects.each(kinds.POD) if pod.is_workload and not pod.deleting]
+    pods = [
+        pod for pod in source.objects.each(kinds.POD) if pod.is_workload and not (pod.deleting or pod.detached_from)
+    ]
     hosts = {pod.key: pod.spec.node_name or pod.key for pod in pods}
     hosts |= {state.pod.key: node.name for node, states in plan.held.items() for state in states}
     hosts |= {state.pod.key: f"new {n}" for n, launch in enumerate(plan.launches) for state in launch.pods}

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from nodesmith.analysis.plan.opt_in import offers_opt_in
 from nodesmith.api import keys, kinds
-from nodesmith.api.core.pods import Pod, PodStatus, workload_of
+from nodesmith.api.core.pods import Pod, PodStatus, is_of_deployment
 from nodesmith.api.core.storage import PersistentVolumeClaim
 from nodesmith.api.core.workloads import Deployment, DeploymentStatus, PdbStatus, PodDisruptionBudget
 from nodesmith.api.kinds import Kind, T
@@ -17,6 +17,7 @@ from nodesmith.api.unstructured import mapping_at
 from nodesmith.cluster.model import Cluster
 from nodesmith.inputs.findings import Problem, field_name
 from nodesmith.inputs.items import pod_spec_path
+from nodesmith.inputs.stand_ins import workload_name
 from nodesmith.planning.rules.eviction import EvictionVerdict
 from nodesmith.planning.rules.successor_first import SuccessorFirstRules, choice_of, choice_problem
 
@@ -64,11 +65,11 @@ class OptInCheck:
     def without_effect(self, owner: Pod | PodDisruptionBudget, pods: Iterable[Pod], body: Json) -> Iterator[Problem]:
         """Reports that the owner of the annotation opts in, although the pods cannot be detached."""
         for pod in pods if choice_of(owner) else ():
-            if workload_of(pod).startswith("deployment/") and self._rules.deployment_of(pod) is None:
+            if is_of_deployment(pod) and self._rules.deployment_of(pod) is None:
                 continue  # the input only lacks it
             if obstacle := self._rules.obstacle(self._verdict(pod, self._cluster.pdbs_in(pod.metadata.namespace))):
                 path = (*(pod_spec_path(body) or ())[:-1], *_OWN, _KEY)
-                problem = f"no successor can start first for a pod of {workload_of(pod)}, since {obstacle}"
+                problem = f"no successor can start first for a pod of {workload_name(pod)}, since {obstacle}"
                 yield Problem("OptInHasNoEffect", path, problem, "change that, or remove the annotation")
                 return
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from nodesmith.analysis.plan.result import Concentration
 from nodesmith.api import keys
-from nodesmith.api.core.pods import Pod, workload_of
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
-from nodesmith.inputs.stand_ins import written_name
+from nodesmith.inputs.stand_ins import workload_name
 from nodesmith.planning.rules.lost_work import runs_to_completion
 
 BILL = "bill"
@@ -50,7 +50,7 @@ def _amounts(cluster: Cluster) -> dict[str, _ByNode]:
     for node in cluster.nodes.values():
         for state in node.workloads:
             if _is_replica(pod := state.pod):
-                replicas[written_name(pod.metadata, pod.metadata.namespace) or workload_of(pod)][node.name] += 1
+                replicas[workload_name(pod)][node.name] += 1
     found: dict[str, _ByNode] = {name: counts for name, counts in replicas.items() if counts.total() > 1}
     if sum(len(node.workloads) for node in cluster.nodes.values()) > 1:
         found[BILL] = {node.name: price for node in cluster.nodes.values() if (price := cluster.price_of(node))}

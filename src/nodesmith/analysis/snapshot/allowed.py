@@ -25,7 +25,6 @@ from nodesmith.inputs.gates import AS_READ, gated_objects
 from nodesmith.inputs.model import LoadedCluster
 from nodesmith.inputs.objects import ObjectsByKind
 from nodesmith.inputs.snapshots import SPEC_HASH
-from nodesmith.inputs.stand_ins import STANDS_FOR
 from nodesmith.inputs.workloads import SHAPE_ONLY, as_shape
 from nodesmith.planning.nodes.health import unhealthy_condition
 from nodesmith.providers import bundled
@@ -90,6 +89,8 @@ def _allowed(obj: Object, templated: Collection[str], unhealthy: str = "") -> Ob
         parts["status"] = _status(status, obj, unhealthy)
     if isinstance(obj, Pod):
         parts["spec"] = _pod_spec(obj.spec)
+        if keys.STANDS_FOR in obj.metadata.annotations:
+            parts["metadata"].annotations[keys.STANDS_FOR] = "true"
     elif isinstance(obj, DaemonSet):
         parts["spec"] = replace(obj.spec, template=allowed_template(obj.spec.template))
     elif isinstance(obj, Scalable):
@@ -128,7 +129,7 @@ def _metadata(meta: ObjectMeta, also: Collection[str] = ()) -> ObjectMeta:
         key: value
         for key, value in meta.annotations.items()
         if key in _ANNOTATIONS or key.startswith(keys.OWN_PREFIX) or key in also
-        if key != STANDS_FOR  # it holds a name
+        if key != keys.STANDS_FOR  # it holds a name
     }
     finalizers = tuple(name for name in meta.finalizers if name == keys.TERMINATION)
     return replace(meta, resource_version="", annotations=annotations, finalizers=finalizers)

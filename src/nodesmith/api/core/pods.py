@@ -350,6 +350,11 @@ def workload_of(pod: Pod) -> str:
     return deployment_of(pod) or f"{owner.kind.lower()}/{pod.metadata.namespace}/{owner.name}"
 
 
+def is_of_deployment(pod: Pod) -> bool:
+    """Whether a Deployment makes the pod, and not as the stand-in for an object of another kind."""
+    return workload_of(pod).startswith("deployment/") and keys.STANDS_FOR not in pod.metadata.annotations
+
+
 def owner_of(pod: Pod) -> str:
     """Returns the UID of the pod's controller, if it has one."""
     return owner.uid if (owner := pod.controller) else ""

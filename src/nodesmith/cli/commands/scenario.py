@@ -21,8 +21,6 @@ SHORTEST_STEP = timedelta(seconds=10)
 MOST_STEPS = 100_000
 _UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _PART = r"([0-9]{1,9}(?:\.[0-9]+)?)([wdhms])"
-# The loader's warnings about what the history tells instead.
-_NOT_OF_A_REPLAY = ("a plan has no pods of CronJobs", "load is not modelled", "these have the replicas of their cron")
 _HEADER = "`Name: value`, such as a tenant's X-Scope-OrgID, or @FILE with one on each line. Repeatable."
 
 
@@ -109,7 +107,7 @@ def scenario(
         prometheus, token=bearer_token, token_file=bearer_token_file, headers=header or (), tls=tls
     )
     matchers = [matcher for text in selector or () for matcher in parse_selector(text)]
-    source = read_source(files, kubeconfig, context, catalogue, provider, also=LIVE_KINDS, unsaid=_NOT_OF_A_REPLAY)
+    source = read_source(files, kubeconfig, context, catalogue, provider, also=LIVE_KINDS, for_replay=True)
     now = datetime.now(UTC)
     with progress_bar("Reading the history") as advance:
         replay = make_replay(Question(endpoint, min(end or now, now), last, step, matchers), source, warn, advance)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.annotations import FAILED_SUCCESSORS, FailedSuccessor, FailedSuccessorsRecord
-from nodesmith.api.core.pods import TEMPLATE_HASH, Pod, workload_of
-from nodesmith.api.core.quantity import Resources, add_resources, readable_resources
+from nodesmith.api.core.pods import TEMPLATE_HASH, Pod, is_of_deployment, workload_of
+from nodesmith.api.core.quantity import Quantity, Resources, add_resources, readable_resources
 from nodesmith.api.core.selectors import LabelSelector
 from nodesmith.api.core.workloads import Deployment, PodDisruptionBudget, ResourceQuota
 from nodesmith.api.grouping import grouped
@@ -46,8 +46,8 @@ class SuccessorFirstRules:
         self._objects, self._now, self._missing_right = objects, now, missing_right
 
     def deployment_of(self, pod: Pod) -> Deployment | None:
-        kind, _, key = workload_of(pod).partition("/")
-        return self._objects.get(kinds.DEPLOYMENT, key) if kind == "deployment" else None
+        key = workload_of(pod).partition("/")[2]
+        return self._objects.get(kinds.DEPLOYMENT, key) if is_of_deployment(pod) else None
 
     def obstacle(self, verdict: EvictionVerdict) -> str:
         """Returns why the pod cannot be detached, as a clause, or nothing if it can."""
@@ -105,7 +105,7 @@ class SuccessorFirstRules:
 
     def _obstacles(self, verdict: EvictionVerdict) -> Iterator[str]:
         pod = verdict.pod
-        if not workload_of(pod).startswith("deployment/"):
+        if not is_of_deployment(pod):
             yield "it is no pod of a Deployment"
         if self._missing_right:
             yield f"nodesmith may not {self._missing_right}"
@@ -246,10 +246,7 @@ def _of_topology(pod: Pod) -> Iterator[str]:
 def _exceeded(quota: ResourceQuota, pod: Pod) -> Iterator[str]:
     """Yields the resources in which the quota has no room for one more such pod."""
     for name, hard in quota.status.hard.items():
-        resource = quota_resource(name)
-        most, used = (
-            readable_resources({resource: q}).get(resource, 0) for q in (hard, quota.status.used.get(name, 0))
-        )
+        most, used = quota_amount(name, hard), quota_amount(name, quota.status.used.get(name, 0))
         if (amount := quota_use(pod, name)) and used + amount > most:
             yield name
 
@@ -257,6 +254,11 @@ def _exceeded(quota: ResourceQuota, pod: Pod) -> Iterator[str]:
 def quota_resource(name: str) -> str:
     """Returns the resource that an entry of a quota limits, such as `cpu` for `limits.cpu`."""
     return name.partition(".")[2] if name.startswith(("requests.", "limits.")) else name.replace("count/pods", "pods")
+
+
+def quota_amount(name: str, quantity: Quantity) -> int:
+    """Returns a quantity in an entry of a quota, in the units of `quota_use`."""
+    return sum(readable_resources({quota_resource(name): quantity}).values())
 
 
 def quota_use(pod: Pod, name: str) -> int:

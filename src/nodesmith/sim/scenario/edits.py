@@ -16,7 +16,7 @@ from nodesmith.api.unstructured import merged
 from nodesmith.api.validation import pool_problems
 from nodesmith.files.faults import suggestion
 from nodesmith.inputs.items import InputObject, first_problem
-from nodesmith.inputs.stand_ins import STANDS_FOR, scale_name
+from nodesmith.inputs.stand_ins import scale_name
 from nodesmith.inputs.workloads import is_shape_only
 from nodesmith.kube.port import Refused
 from nodesmith.sim.cluster.cluster import SimCluster, apply_items, check_pod_times
@@ -166,7 +166,7 @@ def _stand_in_for(cluster: SimCluster, word: str, names: Sequence[str]) -> tuple
     wanted = "/".join([word, *(["default"] if len(names) == 1 else []), *names])
     for kind in (DEPLOYMENT, STATEFUL_SET, kinds.DAEMON_SET, kinds.JOB, kinds.CRON_JOB):
         for found in cluster.server.all(kind).values():
-            if STANDS_FOR in found.metadata.annotations and scale_name(kind, found) == wanted:
+            if keys.STANDS_FOR in found.metadata.annotations and scale_name(kind, found) == wanted:
                 return kind, found.key
     return None
 

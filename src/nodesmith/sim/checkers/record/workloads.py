@@ -3,6 +3,7 @@
 from collections import defaultdict
 from datetime import datetime, timedelta
 
+from nodesmith.api import keys
 from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.core.workloads import Deployment
 
@@ -33,7 +34,7 @@ class WorkloadTracker:
             del self._deployments[workload_key(deployment)]
 
     def deployment_of(self, pod: Pod) -> Deployment | None:
-        return self._deployments.get(workload_of(pod))
+        return None if keys.STANDS_FOR in pod.metadata.annotations else self._deployments.get(workload_of(pod))
 
     def siblings_of(self, pod: Pod) -> list[Pod]:
         """The workload's other replicas, detached ones included."""

@@ -9,6 +9,7 @@ from nodesmith.api.kinds import Kind
 from nodesmith.api.meta import Object
 from nodesmith.inputs.autoscaling import SCALED_KINDS, Scaled, by_target
 from nodesmith.inputs.stand_ins import scale_name
+from nodesmith.inputs.workloads import is_shape_only
 from nodesmith.sim.cluster.context import ReconcileQueue, SimContext
 from nodesmith.sim.observer import USER
 
@@ -54,7 +55,9 @@ class AutoscalerController:
         if old and new is None:
             self._workloads.pop(name := scale_name(kind, old), None)
             self._asked.pop(name, None)
-        elif new and not self._is_writing and (old is None or old.spec.replicas != new.spec.replicas):
+        elif new is None or self._is_writing or is_shape_only(new):
+            return
+        elif old is None or is_shape_only(old) or old.spec.replicas != new.spec.replicas:
             self._workloads[name := scale_name(kind, new)] = kind, new.key
             is_stated = old is None or "replicas" in self._server.body(kind, new.key)["spec"]
             self.ask(kind, new, new.spec.replicas if is_stated else self._asked.get(name, 1))
