@@ -157,14 +157,17 @@ class DetachRecord(Record, frozen=True):
 
 
 class FailedSuccessor(Record, frozen=True):
-    """A pod template whose successor did not become Ready while the old pod ran."""
+    """A pod template whose successor did not become Ready in time."""
 
     hash: str
+    """Its `pod-template-hash`, if it has one."""
     until: Moment
+    timeout_seconds: int = 0
+    """The `drain-timeout` that it passed after its predecessor had gone. It is 0 if that was detached, and ran on."""
 
 
 class FailedSuccessorsRecord(Record, frozen=True):
-    """By Deployment, the failures on a pool's nodes that are still remembered."""
+    """By workload, the failures on a pool's nodes that are still remembered."""
 
     version: Literal[1]
     workloads: dict[str, FailedSuccessor]

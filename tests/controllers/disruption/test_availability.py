@@ -380,7 +380,7 @@ async def test_expiry_keeps_a_workload_up(replicas):
     assert (min(ready_counts(world)), len(world.pods()), len(world.claims_ever)) == (1, replicas, 2)
 
 
-@pytest.mark.parametrize(("grace", "seconds"), [("2m", 120), (None, 600)])
+@pytest.mark.parametrize(("grace", "seconds"), [("2m", 120), (None, 632)])
 @virtual
 async def test_expiry_waits_for_a_successor_only_until_its_deadline(grace, seconds):
     world, old = await expiring(m.deployment("web", 1), grace)
@@ -440,3 +440,72 @@ async def test_a_bad_value_on_a_pod_or_pdb_gives_one_warning_each_and_the_defaul
     world.drift()
     await world.thaw()
     await world.until(lambda: detached(world))
+
+
+@virtual
+async def test_a_stateful_set_that_makes_its_pods_in_turn_still_loses_only_a_quarter():
+    workload = m.stateful_set("web", 12, annotations={keys.START_TIME: "3m"})
+    world = Layout(frozen_pool(after="Never", template={"expireAfter": "40m"}))
+    await world.add_nodes("s4")
+    world.apply(workload)
+    world.edit_pool("default", {"template": {"spec": {"expireAfter": "Never"}}})
+    await world.run(minutes=90)
+    assert (min(ready_counts(world)), len(world.evictions), len(world.running())) == (9, 12, 12)
+
+
+@virtual
+async def test_a_workload_that_is_too_slow_for_the_timeout_is_left_alone_until_that_is_raised():
+    world = Layout(frozen_pool(settings=FREE))
+    (big,) = await world.add_nodes("s16")
+    await world.place(big, m.deployment("web", 8, "400m", annotations={keys.START_TIME: "12m"}))
+    await world.run(minutes=13)
+    await world.thaw()
+    await world.run(minutes=120)
+    assert (len(world.evictions), len(world.rollbacks), "SuccessorNotReady" in world.staying()) == (2, 1, True)
+    world.patch(NODE_POOL, "default", {"metadata": {"annotations": {f"{keys.OWN_PREFIX}drain-timeout": "15m"}}})
+    await world.until(lambda: big not in names(world), seconds=7200)
+    assert (len(world.rollbacks), min(ready_counts(world))) == (1, 6)
+
+
+@virtual
+async def test_single_replicas_take_turns_for_a_quota_with_room_for_one_more():
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": {"pods": "6"}}}
+    apps = [f"app-{number}" for number in range(5)]
+    world = await fleet(*(m.deployment(app, 1, annotations={keys.START_TIME: "3m"}) for app in apps), others=[quota])
+    await world.run(minutes=3)
+    world.drift()
+    await world.thaw()
+    await world.settles()
+    assert ([min(ready_counts(world, app)) for app in apps], detachings(world), world.rollbacks) == ([1] * 5, 5, [])
+
+
+@virtual
+async def test_a_forced_drift_does_not_start_the_deadlines_of_all_replicas_at_once():
+    workload = m.deployment("web", 3, annotations={keys.START_TIME: "3m"})
+    world = await fleet(workload, nodes=3, template={"terminationGracePeriod": "2m"})
+    await world.run(minutes=3)
+    old = names(world)
+    world.drift()
+    await world.thaw()
+    await world.settles()
+    assert (min(ready_counts(world)), old & names(world)) == (1, set())
+
+
+@virtual
+async def test_a_rollout_that_begins_on_an_expired_node_is_waited_for():
+    world, _ = await expiring(m.deployment("web", 1, annotations=SLOW))
+    await world.until(lambda: detached(world))
+    roll_out(world)
+    await world.settles()
+    assert min(ready_counts(world)) == 1
+
+
+@virtual
+async def test_a_pod_that_cannot_be_put_back_goes_once_its_replica_set_wants_none():
+    world, _, _ = await single()
+    refuse_patches(world, FORBIDDEN)
+    world.context.store.do_without(DEPLOYMENT)
+    world.network.lags[DEPLOYMENT] = 600
+    world.scale("web", 0)
+    await world.run(seconds=25)
+    assert not world.pods()

@@ -4,8 +4,9 @@ import msgspec
 import pytest
 
 from nodesmith.api import keys
+from nodesmith.api.annotations import BACKOFF, Backoff
 from nodesmith.api.core.pods import workload_of
-from nodesmith.api.kinds import DEPLOYMENT, POD
+from nodesmith.api.kinds import DEPLOYMENT, NODE_CLAIM, POD
 from nodesmith.api.unstructured import merged
 from nodesmith.planning.rules.detached import Ending, detaching, has_record, next_for_detached, putting_back
 from nodesmith.planning.rules.lost_work import may_be_lost
@@ -29,10 +30,17 @@ def detached_body(body=POD_BODY, ready=1, **options):
     return patched(body, detaching(m.typed(POD, body), deployment(**options), ready, model.NOW, TIMEOUT))
 
 
-def successor(ready_for=None, node="b"):
+def successor(ready_for=None, node="b", bound_at=0):
     body = model.with_metadata(model.bound(running()[1], node), name="next", creationTimestamp=model.stamp())
     body["status"]["conditions"] = [] if ready_for is None else model.conditions("Ready", since=60 - ready_for)
+    body["status"]["conditions"] += model.conditions("PodScheduled", since=bound_at) if node else []
     return m.typed(POD, body)
+
+
+def claim(*, deleted=False, grace=None, rollbacks=0):
+    body = model.ready_node("a", annotations=BACKOFF.entry(Backoff(1, rollbacks, model.NOW, "")))[0]
+    body["spec"]["terminationGracePeriod"] = grace
+    return m.typed(NODE_CLAIM, model.deleting(body) if deleted else body)
 
 
 def test_a_detached_pod_is_no_bare_pod_and_stays_its_deployments():
@@ -112,7 +120,7 @@ def test_what_becomes_of_it(options, siblings, second, ending, words):
 
 
 def test_an_objection_comes_before_an_available_successor():
-    step = next_for_detached(m.typed(POD, detached_body()), deployment(), [successor(0)], model.NOW, "paused")
+    step = next_for_detached(m.typed(POD, detached_body()), deployment(), [successor(0)], model.NOW, None, "paused")
     assert step == (Ending.PUT_BACK, "paused", False)
 
 
@@ -120,3 +128,26 @@ def test_an_objection_comes_before_an_available_successor():
 def test_one_of_several_waits_until_as_many_are_available_as_were_ready_or_are_wanted(wanted, ending):
     pod, siblings = m.typed(POD, detached_body(ready=3)), [successor(0), successor(0), successor()]
     assert next_for_detached(pod, deployment(replicas=wanted), siblings, model.NOW).ending is ending
+
+
+@pytest.mark.parametrize(
+    ("host", "siblings", "given_up_at", "remembered"),
+    [
+        (claim(), [successor()], 600, True),
+        (claim(), [successor(node="")], 600, False),
+        (claim(), [successor(bound_at=400)], 600, False),
+        (claim(rollbacks=2), [], 600, False),
+        (claim(rollbacks=3), [], 600, True),
+        (claim(deleted=True), [], 600, False),
+        (claim(deleted=True), [successor(bound_at=1500)], 2100, True),
+        (claim(deleted=True), [successor(node="")], 3600, False),
+        (claim(deleted=True, grace="24h"), [successor(node="")], 86400, False),
+    ],
+)
+def test_when_it_is_given_up_and_whether_the_workload_is_blamed(host, siblings, given_up_at, remembered):
+    def step_at(second):
+        now = model.NOW + timedelta(seconds=second)
+        return next_for_detached(m.typed(POD, detached_body()), deployment(), siblings, now, host)
+
+    assert step_at(given_up_at - 1).ending is Ending.WAIT
+    assert (step_at(given_up_at).ending, step_at(given_up_at).failed) == (Ending.GIVE_UP, remembered)

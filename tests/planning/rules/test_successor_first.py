@@ -110,6 +110,7 @@ def test_a_pod_is_not_detached_where_that_is_unsafe(others, options, words):
         ([], spread(keys.HOSTNAME)),
         ([], {"affinity": m.apart_from("web")}),
         ([], {"affinity": m.near("cache")}),
+        ([], {"affinity": m.apart_from("cache", keys.ZONE)}),
         ([quota("requests.cpu", "1", "900m")], {}),
         ([quota("services", "3", "3")], {}),
         ([quota("pods", "0", "0", scopes=["BestEffort"])], {}),
@@ -155,6 +156,13 @@ def test_no_administrator_overrides_a_tenants_never(where, limit, replicas, pool
         assert keys.SUCCESSOR_FIRST in why.fix
         assert ("NodePool" in why.fix) == pool_is_enough
     assert (why is None) == freed
+
+
+def test_no_opt_in_passes_a_pdb_that_covers_other_workloads_too():
+    pool, pdb = m.pool(settings={"successor-first": "true"}), closed_pdb(pods=2, annotations=ON, minAvailable=2)
+    rules, verdict = ask(cluster_with(pool, pdb, annotations=ON))
+    assert not rules.frees(verdict)
+    assert keys.SUCCESSOR_FIRST not in rules.pdb_blocker(verdict).fix
 
 
 def test_an_opt_in_that_cannot_work_says_why_and_is_not_offered():

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 
-from nodesmith.api.annotations import DETACHED
 from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.grouping import grouped
 from nodesmith.api.karpenter import NodeClaim
@@ -11,8 +10,16 @@ from nodesmith.api.pool_settings import PoolSettings
 from nodesmith.api.reasons import Reason
 from nodesmith.cluster.model import Cluster
 from nodesmith.planning.nodes.drift import has_time_for_successors
-from nodesmith.planning.rules.departures import REPLICA_STARTING, Departure, Departures, Displaced, Replicas, serves
-from nodesmith.planning.rules.detached import Ending, awaited_by, next_for_detached
+from nodesmith.planning.rules.departures import (
+    REPLICA_STARTING,
+    Departure,
+    Departures,
+    Displaced,
+    DrainTerms,
+    Replicas,
+    serves,
+)
+from nodesmith.planning.rules.detached import Ending, awaited_by, deadline_of, next_for_detached
 from nodesmith.planning.rules.eviction import do_not_disrupt, verdict_on
 from nodesmith.planning.rules.records import is_marked
 from nodesmith.planning.rules.successor_first import SuccessorFirstRules
@@ -74,23 +81,23 @@ class DepartureForecast:
     def _of_detached(self, pod: Pod) -> Reason:
         now, name = self._cluster.now, f"pod/{pod.key}"
         siblings = [other for other in self._active.get(workload_of(pod), ()) if other.controller]
+        claim = node.claim if (node := self._cluster.nodes.get(pod.spec.node_name)) else None
         protected, deployment = do_not_disrupt(pod, now), self._rules.deployment_of(pod)
         objection = protected.message if protected else "" if self._is_draining(pod) else "its node is in no move"
         if deployment is None:  # the input may only lack it
             ending, why = Ending.WAIT, awaited_by(pod, siblings)
         else:
-            ending, why, _ = next_for_detached(pod, deployment, siblings, now, objection)
+            ending, why, _ = next_for_detached(pod, deployment, siblings, now, claim, objection)
         if ending in _ENDINGS:
             return Reason("Detached", f"pod {pod.key} is detached, and {_ENDINGS[ending]}, since {why}", name)
-        claim = node.claim if (node := self._cluster.nodes.get(pod.spec.node_name)) else None
         then = "evicted all the same" if claim and claim.deleting else "put back, and its move is rolled back"
         message = f"{why}. The old pod is detached and runs on. At its deadline it is {then}"
-        return Reason(REPLICA_STARTING, message, name, record.deadline if (record := DETACHED.read(pod)) else None)
+        return Reason(REPLICA_STARTING, message, name, deadline_of(pod, siblings, claim))
 
     @cached_property
     def _departures(self) -> Departures:
         verdicts = partial(verdict_on, self._cluster)
-        return Departures(self._rules, self._replicas, verdicts, {}, patient=False, consolidates=False)
+        return Departures(self._rules, self._replicas, verdicts, DrainTerms())
 
     @cached_property
     def _active(self) -> Mapping[str, Sequence[Pod]]:

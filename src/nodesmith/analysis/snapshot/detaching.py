@@ -48,6 +48,7 @@ def renamed_failures(original: NodePool, pods: Iterable[tuple[Pod, Pod]]) -> dic
         return {}
     renamed = {}
     for was, pod in pods:
-        if (failed := record.workloads.get(workload_of(was))) and failed.hash == was.metadata.labels.get(TEMPLATE_HASH):
-            renamed[workload_of(pod)] = replace(failed, hash=pod.metadata.labels[TEMPLATE_HASH])
+        failed = record.workloads.get(workload_of(was))
+        if failed and failed.hash == was.metadata.labels.get(TEMPLATE_HASH, ""):
+            renamed[workload_of(pod)] = replace(failed, hash=pod.metadata.labels.get(TEMPLATE_HASH, ""))
     return FAILED_SUCCESSORS.entry(replace(record, workloads=renamed))

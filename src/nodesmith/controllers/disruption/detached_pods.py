@@ -1,19 +1,18 @@
 """Ends every detached pod: evicts it once its successor is available, or else puts it back."""
 
-from contextlib import suppress
 from datetime import timedelta
 
 from nodesmith.api import kinds
-from nodesmith.api.annotations import DETACHED, FAILED_SUCCESSORS, MOVE
+from nodesmith.api.annotations import DETACHED, MOVE, Owner
 from nodesmith.api.core.pods import Pod, workload_of
 from nodesmith.api.karpenter import NodeClaim
-from nodesmith.controllers.disruption.marks import managed_claim
+from nodesmith.controllers.disruption import marks
 from nodesmith.controllers.disruption.registry import MoveRegistry, Rollback, RunnerState, source_node
-from nodesmith.controllers.nodeclaim.draining import Drainer, drainer_of
+from nodesmith.controllers.nodeclaim.draining import Drainer, drainer_of, report_outage
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import edit
-from nodesmith.kube.port import DENIED, ApiError, NotFound, Refused
+from nodesmith.kube.port import DENIED, ApiError
 from nodesmith.kube.store import ObjectIndex
 from nodesmith.planning.disruption.cancellation import stop_order
 from nodesmith.planning.rules.detached import (
@@ -25,7 +24,7 @@ from nodesmith.planning.rules.detached import (
     putting_back,
 )
 from nodesmith.planning.rules.eviction import do_not_disrupt
-from nodesmith.planning.rules.successor_first import SUCCESSOR_NOT_READY, after_failure
+from nodesmith.planning.rules.successor_first import SUCCESSOR_NOT_READY
 
 LOOK_AGAIN_AFTER = timedelta(seconds=2)  # for minReadySeconds, deadlines and rollbacks, which change no pod
 
@@ -53,29 +52,42 @@ class DetachedPodController:
     async def _reconcile(self, key: str) -> timedelta | None:
         ctx, pod = self._ctx, self._ctx.store.get(kinds.POD, key)
         # On any other node it is another controller's, such as a canary's.
-        if not (pod and has_record(pod) and (claim := managed_claim(ctx, pod.spec.node_name))):
+        if not (pod and has_record(pod) and (claim := marks.managed_claim(ctx, pod.spec.node_name))):
             self._drainers.pop(key, None)
             return LOOK_AGAIN_AFTER * 5 if pod and has_record(pod) else None
         move, now = self._registry.move_of(pod.spec.node_name), ctx.clock.now()
         deployment, siblings = self._replicas.detacher.rules().deployment_of(pod), self._replicas.siblings_of(pod)
-        ending, why, failed = next_for_detached(pod, deployment, siblings, now, self._objection(pod, claim, move))
-        if failed:
-            await self._remember(pod, claim)
+        objection = self._objection(pod, claim, move)
+        ending, why, failed = next_for_detached(pod, deployment, siblings, now, claim, objection)
+        if failed and (record := DETACHED.read(pod)):  # first, so that no kill can have it tried again
+            await marks.remember_failure(ctx, claim, workload_of(pod), record.hash)
+        if failed or ending is Ending.GIVE_UP:
             message = f"It was to go after its successor, but {awaited_by(pod, siblings)}"
             ctx.events.warning(kinds.POD, pod, SUCCESSOR_NOT_READY, message)
         # A deleted node cannot go back into service, so its pod goes all the same.
         if ending is Ending.EVICT or (ending is Ending.GIVE_UP and claim.deleting):
             if not (refusal := await self._evict(pod, claim)):
+                if ending is Ending.GIVE_UP:
+                    report_outage(ctx, pod, why)
                 return LOOK_AGAIN_AFTER
             if (record := DETACHED.read(pod)) and now >= record.deadline:
                 ending, why = Ending.GIVE_UP, f"the eviction of pod {pod.key} was refused: {refusal}"
         if ending is Ending.GIVE_UP and move and not claim.deleting:
             self._registry.cancel(move.plan.id, Rollback(SUCCESSOR_NOT_READY, why, node=pod.spec.node_name))
         if ending in (Ending.PUT_BACK, Ending.GIVE_UP) and not await self._put_back(pod, claim, why):
-            if pod.detached_from and is_made_up_for(pod, deployment, siblings, now) and not do_not_disrupt(pod, now):
+            spare = is_made_up_for(pod, deployment, siblings, now) or await self._is_unwanted(pod)
+            if pod.detached_from and spare and not do_not_disrupt(pod, now):
                 await self._evict(pod, claim)
             return LOOK_AGAIN_AFTER * 5
         return LOOK_AGAIN_AFTER
+
+    async def _is_unwanted(self, pod: Pod) -> bool:
+        """Whether its ReplicaSet wants no pod. That can be read even without the right to watch Deployments."""
+        if (record := DETACHED.read(pod)) is None:
+            return False
+        key = f"{pod.metadata.namespace}/{record.replica_set}"
+        owner = Owner(kinds.REPLICA_SET.name, key, record.replica_set_uid, 0)
+        return await self._registry.owners.wanted(owner) == range(0)
 
     def _objection(self, pod: Pod, claim: NodeClaim, move: RunnerState | None) -> str:
         """Returns why no drain wants the pod detached any more."""
@@ -115,19 +127,6 @@ class DetachedPodController:
         message = f"It cannot be put back, and is evicted once its Deployment can do without it: {problem}"
         ctx.events.warning(kinds.POD, pod, "FailedPutBack", message)
         return False
-
-    async def _remember(self, pod: Pod, claim: NodeClaim) -> None:
-        """Records the failure before the pod is put back, so that no kill can have it tried again."""
-        ctx, record = self._ctx, DETACHED.read(pod)
-        if record and (pool := ctx.store.get(kinds.NODE_POOL, claim.pool_name)):
-            failures = after_failure(pool, workload_of(pod), record.hash, ctx.clock.now())
-            try:
-                with suppress(NotFound):
-                    await edit(ctx, kinds.NODE_POOL, pool, annotations=FAILED_SUCCESSORS.entry(failures))
-            except Refused as error:
-                if error.status not in DENIED:
-                    raise
-                ctx.log.error("could not record that a successor failed", Pod={"name": pod.name}, error=str(error))
 
     def _drainer(self, pod: Pod, claim: NodeClaim) -> Drainer:
         if pod.key not in self._drainers:

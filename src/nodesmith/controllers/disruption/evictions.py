@@ -11,7 +11,7 @@ from itertools import chain, filterfalse
 from nodesmith.api import kinds
 from nodesmith.api.annotations import DETACHED
 from nodesmith.api.core.duration import format_duration
-from nodesmith.api.core.pods import Pod, owner_of
+from nodesmith.api.core.pods import Pod, owner_of, workload_of
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.pool_settings import FORCE, PoolSettings, pool_settings
 from nodesmith.controllers.disruption import marks
@@ -23,7 +23,7 @@ from nodesmith.controllers.runtime.requests import all_of
 from nodesmith.planning.disruption.cancellation import stop_order
 from nodesmith.planning.disruption.next_wave import NOT_YET
 from nodesmith.planning.placement.demand import LEAD_TIME
-from nodesmith.planning.rules.departures import Departure, Departures
+from nodesmith.planning.rules.departures import Departure, Departures, DrainTerms
 from nodesmith.planning.rules.detached import awaited_by
 from nodesmith.planning.rules.drain import OVERDUE_AFTER, is_critical, tolerates_disruption, with_last_call
 from nodesmith.planning.rules.eviction import EvictionVerdict, covering, do_not_disrupt, termination_deadline
@@ -68,7 +68,7 @@ class MoveEvictor:
 
     def _departures(self) -> Departures:
         plan = self._state.plan
-        return self._replicas.departures(plan.began, patient=self.patient, consolidates=plan.consolidates)
+        return self._replicas.departures(DrainTerms(plan.began, self.patient, plan.consolidates))
 
     def made_progress(self) -> None:
         self._progress_at = self._ctx.clock.now()
@@ -109,7 +109,7 @@ class MoveEvictor:
         turns = [departures.take(pod, may_wait=pod.spec.node_name not in self._forced_on) for pod in still_here]
         going = [(turn, self._must_bypass(turn)) for turn in turns if not turn.wait]
         before = self.count
-        with self._replicas.asking(turn.pod for turn, _ in going):
+        with self._replicas.asking(turn for turn, _ in going):
             await all_of(self._remove(turn, past_pdbs=False) for turn, bypass in going if not bypass)
             await all_of(self._remove(turn, past_pdbs=True) for turn, bypass in going if bypass)
         if self.count > before:
@@ -144,8 +144,11 @@ class MoveEvictor:
                 continue
             timeout = format_duration(settings.drain_timeout)
             stall = f"made no progress for {timeout}" if timed_out else "was refused too often"
-            likewise = self._under_silent_operators()
-            return Rollback("DrainTimeout", f"its drain {stall}: {waiting_for}", likewise=likewise)
+            likewise, awaited = self._under_silent_operators(), (turn.awaited for turn in self._turns() if timed_out)
+            slow = {workload_of(pod): pod for pod in awaited if pod and pod.spec.node_name}
+            return Rollback(
+                "DrainTimeout", f"its drain {stall}: {waiting_for}", likewise=likewise, slow=tuple(slow.values())
+            )
         return None
 
     def _under_silent_operators(self) -> list[NodeClaim]:
@@ -218,6 +221,16 @@ class MoveEvictor:
     def _settings(self, node_name: str) -> PoolSettings:
         claim = self._state.sources.get(node_name)
         return pool_settings(self._ctx.store.get(kinds.NODE_POOL, claim.pool_name) if claim else None)
+
+
+def sources_to_force(ctx: Context, registry: MoveRegistry, names: list[str]) -> list[str]:
+    """Returns those whose deadlines may start now: not so many that all of a workload's replicas have one running."""
+    deleted = {name for other in registry.running.values() for name in other.deleting} - set(names)
+    deleted |= {claim.status.node_name for claim in ctx.store.all(kinds.NODE_CLAIM) if claim.deleting}
+    for name in names:
+        if not registry.replicas.sibling_leaving(name, deleted):
+            deleted.add(name)
+    return [name for name in names if name in deleted]
 
 
 def deletable_sources(

@@ -1,18 +1,22 @@
 """What a move puts on its sources, and takes off again. The claim's annotation comes first and goes last."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 
 from nodesmith.api import keys, kinds
-from nodesmith.api.annotations import MOVE, MoveRecord
+from nodesmith.api.annotations import FAILED_SUCCESSORS, MOVE, MoveRecord
 from nodesmith.api.core.conditions import TRUE
 from nodesmith.api.core.nodes import Node
+from nodesmith.api.core.pods import TEMPLATE_HASH, Pod, workload_of
 from nodesmith.api.core.taints import DISRUPTED_TAINT, Taint, among
 from nodesmith.api.karpenter import DISRUPTION_REASON, NodeClaim
+from nodesmith.api.pool_settings import pool_settings
 from nodesmith.controllers.nodeclaim.writes import ClaimStatusUpdate, set_condition
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.controllers.runtime.requests import edit
-from nodesmith.kube.port import ApiError, NotFound
+from nodesmith.kube.port import DENIED, ApiError, NotFound
+from nodesmith.planning.rules.successor_first import after_failure
 
 EXCLUDED_BY_US = "karpenter"
 ATTEMPTS = 8
@@ -87,6 +91,25 @@ async def unmark(ctx: Context, planned: NodeClaim) -> None:
         claim = await status.save()
         if stale := {key: None for key in (keys.MOVE, keys.DRAIN) if key in claim.metadata.annotations}:
             await edit(ctx, kinds.NODE_CLAIM, claim, annotations=stale)
+
+
+async def remember_failure(ctx: Context, claim: NodeClaim, workload: str, hash_: str, timeout_seconds: int = 0) -> None:
+    """Records on the claim's pool that a successor did not become Ready. A refusal must not hold up what follows."""
+    if pool := ctx.store.get(kinds.NODE_POOL, claim.pool_name):
+        failures = after_failure(pool, workload, hash_, ctx.clock.now(), timeout_seconds)
+        try:
+            await edit(ctx, kinds.NODE_POOL, pool, annotations=FAILED_SUCCESSORS.entry(failures))
+        except ApiError as error:
+            if error.status not in DENIED:
+                raise
+            ctx.log.error("could not record that a successor failed", workload=workload, error=str(error))
+
+
+async def remember_slow_start(ctx: Context, claim: NodeClaim, successor: Pod) -> None:
+    """Keeps the next consolidation from moving its siblings, and timing out again."""
+    timeout = pool_settings(ctx.store.get(kinds.NODE_POOL, claim.pool_name)).drain_timeout
+    hash_ = successor.metadata.labels.get(TEMPLATE_HASH, "")
+    await remember_failure(ctx, claim, workload_of(successor), hash_, math.ceil(timeout.total_seconds()))
 
 
 def _other_taints(node: Node) -> list[Taint]:

@@ -62,7 +62,7 @@ class OwnerTracker:
     async def is_wanted(self, pod: Pod) -> bool | None:
         """Whether the owner still wants a successor for the pod, if that can be known."""
         try:
-            if (owner := self._owner(pod)) is None or (wanted := await self._wanted(owner)) is None:
+            if (owner := self._owner(pod)) is None or (wanted := await self.wanted(owner)) is None:
                 return None
         except ApiError:
             return None
@@ -74,7 +74,7 @@ class OwnerTracker:
         """Pods in place of those that the owner has lost since its record and still wants, beyond the `stopping`."""
         pods = [*self._active[owner.uid], *stopping]
         try:
-            if len(pods) >= owner.pods or not (wanted := await self._wanted(owner)):
+            if len(pods) >= owner.pods or not (wanted := await self.wanted(owner)):
                 return []
             found = await self._ctx.api.get(kind := _WITH_TEMPLATES[owner.kind], owner.key)
         except ApiError:
@@ -105,7 +105,7 @@ class OwnerTracker:
             return None
         return Owner(ref.kind, f"{pod.metadata.namespace}/{ref.name}", ref.uid, len(self._active[ref.uid]))
 
-    async def _wanted(self, owner: Owner) -> range | None:
+    async def wanted(self, owner: Owner) -> range | None:
         """The ordinals of the pods that it wants, if it can be read."""
         if owner.kind not in _REPLICATED:
             job = self._ctx.store.get(kinds.JOB, owner.key)
@@ -128,7 +128,7 @@ class OwnerTracker:
         short = []
         for owner in owners_on(claim):
             if len(self._active[owner.uid]) < owner.pods:
-                most = min(owner.pods, len(await self._wanted(owner) or ()))
+                most = min(owner.pods, len(await self.wanted(owner) or ()))
                 short += [replace(owner, pods=most)] if len(self._active[owner.uid]) < most else []
         if (text := owners_text(short)) != claim.metadata.annotations.get(keys.OWNERS):
             await edit(ctx, kinds.NODE_CLAIM, claim, annotations={keys.OWNERS: text})

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from enum import Enum, auto
 from functools import partial
+from itertools import islice, product
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ from nodesmith.api.core.pods import Pod, owner_of
 from nodesmith.api.core.storage import SELECTED_NODE
 from nodesmith.api.karpenter import NodeClaim
 from nodesmith.controllers.disruption import marks
-from nodesmith.controllers.disruption.evictions import deletable_sources
+from nodesmith.controllers.disruption.evictions import deletable_sources, sources_to_force
 from nodesmith.controllers.disruption.marks import with_retries
 from nodesmith.controllers.disruption.registry import Rollback
 from nodesmith.controllers.disruption.successors import ExpectedSuccessor
@@ -240,6 +241,8 @@ async def _roll_back(runner: MoveRunner) -> Outcome:
         await with_retries(partial(marks.unmark, ctx, planned))
 
     try:
+        for pod, claim in product(why.slow if state.plan.consolidates else (), islice(state.sources.values(), 1)):
+            await with_retries(partial(marks.remember_slow_start, ctx, claim, pod))
         await all_of(map(restore, state.sources, state.sources.values()))
         await all_of(back_off(c, f"{why.message}, and the node has a pod of the same owner") for c in why.likewise)
     except ApiError as error:
@@ -331,9 +334,12 @@ async def _delete_sources(runner: MoveRunner, names: list[str]) -> Wait | Rollba
     free = deletable_sources(ctx, runner.registry, state, [name for name in names if name in state.sources])
     if isinstance(free, Rollback):
         return free
+    if state.plan.forced and evictor.patient:
+        free = sources_to_force(ctx, runner.registry, free)
     state.deleting, claims = free, {name: state.sources[name] for name in free}
     if state.sources and not free:
-        return Wait("a pod that came back must not go down while another replica is down")
+        who = "a replica" if state.plan.forced else "a pod that came back"
+        return Wait(f"{who} must not go down while another replica is down")
     await all_of(with_retries(partial(remove, claim)) for claim in claims.values())
     for name, claim in claims.items():
         state.sources.pop(name, None)

@@ -40,6 +40,8 @@ class Rollback:
     """Other nodes that would fare no better."""
     unusable: NodeClaim | None = None
     """A replacement that did not come up."""
+    slow: Sequence[Pod] = ()
+    """Successors that had a node, and that their siblings waited for in vain."""
 
 
 @dataclass(eq=False)

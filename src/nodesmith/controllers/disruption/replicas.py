@@ -1,9 +1,10 @@
 """Each workload's replicas, and which of them a drain has on their way."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 
 from nodesmith.api import kinds
 from nodesmith.api.core.pods import Pod, workload_of
@@ -14,11 +15,12 @@ from nodesmith.controllers.disruption.marks import managed_claim
 from nodesmith.controllers.disruption.successors import UNKNOWN_OWNER_TIMEOUT, ExpectedSuccessor, ExpectedSuccessors
 from nodesmith.controllers.runtime.context import Context
 from nodesmith.kube.store import ObjectIndex
-from nodesmith.planning.rules.departures import Departures, Displaced, Replicas, serves
+from nodesmith.planning.rules.departures import Departure, Departures, Displaced, DrainTerms, Replicas, serves
+from nodesmith.planning.rules.drain import keeps_its_name
 from nodesmith.planning.rules.eviction import EvictionVerdict
 from nodesmith.planning.rules.lost_work import runs_to_completion
 
-REPLICA_SET_REACTS_WITHIN = timedelta(seconds=10)
+KUBERNETES_REACTS_WITHIN = timedelta(seconds=10)  # its ReplicaSet and quota controllers
 
 
 class ReplicaTracker:
@@ -31,24 +33,24 @@ class ReplicaTracker:
         """Called when a displaced replica has a Ready successor."""
         self._active = ObjectIndex[Pod](lambda pod: workload_of(pod) if _is_replica(pod) else "")
         self._displaced: dict[str, ExpectedSuccessors] = {}  # by workload
-        self._asked: dict[str, Pod] = {}  # by UID, while the request is in flight
+        self._asked: dict[str, Departure] = {}  # by UID, while the request is in flight
         self._put_back: dict[str, datetime] = {}  # by workload, until when its ReplicaSet may have yet to react
+        self._detached: dict[str, tuple[Pod, datetime | None]] = {}  # by UID, and until when once it is no longer there
         ctx.store.subscribe(kinds.POD, self._active.update)
         ctx.store.subscribe(kinds.POD, self._on_pod)
 
-    def departures(self, began: datetime | None, *, patient: bool, consolidates: bool = False) -> Departures:
-        """Returns the rules as of now. A move gives when it `began`, and then waits for any successor made since."""
-
-        def replicas_of(workload: str) -> Replicas:
-            return self._replicas(workload, began)
-
-        rules, denials = self.detacher.rules(), self.detacher.denials
-        return Departures(rules, replicas_of, self.verdict_on, denials, patient=patient, consolidates=consolidates)
+    def departures(self, terms: DrainTerms) -> Departures:
+        """Returns the rules as of now."""
+        now = self._ctx.clock.now()
+        self._detached = {uid: (pod, until) for uid, (pod, until) in self._detached.items() if not until or now < until}
+        detached = [*(pod for pod, _ in self._detached.values()), *(d.pod for d in self._asked.values() if d.detaches)]
+        terms = replace(terms, denials=self.detacher.denials, detached=detached)
+        return Departures(self.detacher.rules(), partial(self._replicas, began=terms.began), self.verdict_on, terms)
 
     @contextmanager
-    def asking(self, pods: Iterable[Pod]) -> Iterator[None]:
+    def asking(self, departures: Iterable[Departure]) -> Iterator[None]:
         """Counts the pods as on their way while they are told to go. Enter it before any await after deciding."""
-        asked = {pod.metadata.uid: pod for pod in pods}
+        asked = {departure.pod.metadata.uid: departure for departure in departures}
         self._asked |= asked
         try:
             yield
@@ -83,6 +85,15 @@ class ReplicaTracker:
             for service in local
         )
 
+    def sibling_leaving(self, node_name: str, deleted: Container[str]) -> Pod | None:
+        """Returns a pod of the node whose Ready siblings are all on `deleted` nodes, or on their way from them."""
+        for pod in filter(serves, self._ctx.store.pods_on(node_name)):
+            elsewhere = [other for other in self._active[workload_of(pod)] if other.spec.node_name != node_name]
+            hosts = {other.spec.node_name for other in elsewhere if other.ready}
+            if all(name in deleted for name in hosts) and (hosts or self._replicas(workload_of(pod), None).displaced):
+                return pod
+        return None
+
     def _stays_ready(self, pod: Pod) -> bool:
         node = self._ctx.store.get(kinds.NODE, pod.spec.node_name)
         return pod.ready and node is not None and not among(DISRUPTED_TAINT, node.spec.taints)
@@ -94,8 +105,8 @@ class ReplicaTracker:
         entries = (entry for entry in self._displaced.get(workload, ()) if self._is_on_its_way(entry, began))
         displaced = [Displaced(entry.predecessor, entry.pod, entry.since) for entry in entries]
         displaced += (Displaced(pod, None, now) for pod in asked if pod.ready)
-        starting = (pod for pod in active if pod.spec.node_name and not pod.ready and self._is_young(pod, None, pod))
-        replicas = Replicas(active, displaced, next(starting, None), now < self._put_back.get(workload, now))
+        starting = [pod for pod in active if pod.controller and not pod.ready and self._is_young(pod, None, pod)]
+        replicas = Replicas(active, displaced, starting, now < self._put_back.get(workload, now))
         # An earlier controller may have evicted pods whose successors a quota or a webhook still holds up.
         if pods and now < self._started + UNKNOWN_OWNER_TIMEOUT:
             deployment = self.detacher.rules().deployment_of(next(iter(pods)))
@@ -105,7 +116,10 @@ class ReplicaTracker:
 
     def _is_on_its_way(self, entry: ExpectedSuccessor, began: datetime | None) -> bool:
         if entry.pod is None:
-            return self._ctx.clock.now() < entry.since + UNKNOWN_OWNER_TIMEOUT
+            # A StatefulSet makes each pod only once the one before is Ready.
+            in_turn = keeps_its_name(entry.predecessor)
+            timeout = self.settings_of(entry.predecessor).drain_timeout if in_turn else UNKNOWN_OWNER_TIMEOUT
+            return self._ctx.clock.now() < entry.since + timeout
         return self._is_young(entry.pod, began, entry.predecessor)
 
     def _is_young(self, pod: Pod, began: datetime | None, predecessor: Pod) -> bool:
@@ -119,10 +133,13 @@ class ReplicaTracker:
         if old and new and old.metadata.uid != new.metadata.uid:  # a list can show a namesake in a pod's place
             self._on_pod(old, None)
             old = None
-        if old and new and old.detached_from and new.controller:
+        if new and new.detached_from:
+            self._detached[new.metadata.uid] = new, None
+        elif old and old.detached_from:
             now = self._ctx.clock.now()
+            self._detached[old.metadata.uid] = old, now + KUBERNETES_REACTS_WITHIN
             self._put_back = {name: until for name, until in self._put_back.items() if now < until}
-            self._put_back[workload_of(new)] = now + REPLICA_SET_REACTS_WITHIN
+            self._put_back |= {workload_of(old): now + KUBERNETES_REACTS_WITHIN} if new else {}
         if (pod := old or new) is None or not (self._displaced or self._asked or old is None):
             return
         expected = self._displaced.get(workload := workload_of(pod)) or ExpectedSuccessors()
@@ -145,6 +162,8 @@ class ReplicaTracker:
                 expected.add(pod, created).pod = pod
         elif entry := expected.match(pod, lambda entry: self._is_on_its_way(entry, None)) or expected.match(pod):
             entry.pod = pod
+            for other in expected.with_owner_of(pod) if keeps_its_name(pod) else ():
+                other.since = max(other.since, self._ctx.clock.now())  # their turn is coming
             if pod.ready:
                 expected.discard(entry)
 
@@ -157,7 +176,7 @@ class ReplicaTracker:
         elif succeeds:
             expected.discard(succeeds)
             self.on_ready()
-        if leaves and uid in self._asked and (succeeds or serves(self._asked[uid])):
+        if leaves and uid in self._asked and (succeeds or serves(self._asked[uid].pod)):
             due = new.metadata.deletion_timestamp if new and _replaced_once_gone(old) else None
             expected.add(old, due or now)
         elif new is None and (entry := expected.get(old)) and entry.pod is None:

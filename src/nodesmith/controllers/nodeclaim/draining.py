@@ -73,8 +73,7 @@ class Drainer:
         elif departure.past_pdb or await self._may_evict(pod):  # only its owner may have a successor unlock a PDB
             await self._detach(departure, replicas)
         if departure.goes_down and pod.metadata.uid not in self.refusals:
-            message = f"Its workload's last Ready replica went before a successor started, since {departure.goes_down}"
-            self._ctx.events.warning(POD, pod, "EvictedWithoutSuccessor", message)
+            report_outage(self._ctx, pod, departure.goes_down)
 
     async def delete(self, pods: Iterable[Pod], why: str) -> None:
         """Deletes past the PDBs, with each pod's full grace period. `why` ends the sentence in the pod's event."""
@@ -157,6 +156,11 @@ class Drainer:
                 self._drained.labels(self._cause).inc()
             self.record(pod, "deleted", message)
             self._ctx.events.normal(POD, pod, "Disrupted", message)
+
+
+def report_outage(ctx: Context, pod: Pod, why: str) -> None:
+    message = f"Its workload's last Ready replica went before a successor started, since {why}"
+    ctx.events.warning(POD, pod, "EvictedWithoutSuccessor", message)
 
 
 def drainer_of(ctx: Context, claim: NodeClaim, saving: float | None = None) -> Drainer:

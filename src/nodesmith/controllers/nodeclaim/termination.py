@@ -32,7 +32,8 @@ from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import all_of, edit, fetch, remove_finalizer
 from nodesmith.kube.port import NotFound
 from nodesmith.planning.nodes.drift import has_time_for_successors
-from nodesmith.planning.rules.departures import Departure
+from nodesmith.planning.provisioning.static_pools import is_full
+from nodesmith.planning.rules.departures import Departure, DrainTerms
 from nodesmith.planning.rules.drain import (
     DrainStep,
     awaited_attachments,
@@ -98,7 +99,7 @@ class NodeEvacuator:
         step = drainer.plan(nodes, deadline, last_call, settings)
         departures = self._departures(claim, step, drainer, settings)
         if pods := [*step.leaving, *(departure.pod for departure in departures)]:
-            with self._replicas.asking(pods):
+            with self._replicas.asking([*map(Departure, step.leaving), *departures]):
                 if last_call is None and any(map(tolerates_disruption, pods)):
                     await edit(ctx, NODE_CLAIM, claim, annotations=with_last_call(ctx.clock.now()))
                 await all_of([drainer.carry_out(step), *(drainer.send_off(d, self._replicas) for d in departures)])
@@ -125,7 +126,10 @@ class NodeEvacuator:
         if not (step.evict and has_time_for_successors(claim)):
             return []
         now, forced = self._ctx.clock.now(), step.timed_out and settings.on_drain_timeout == FORCE
-        departures = self._replicas.departures(None, patient=2 * (now - drainer.tainted_at) < settings.drain_timeout)
+        store, patient = self._ctx.store, 2 * (now - drainer.tainted_at) < settings.drain_timeout
+        full = (pool := store.get(NODE_POOL, claim.pool_name)) and is_full(pool, store.claims_in(pool.name))
+        obstacle = "its static pool is at its limit, and can launch no node until this one has gone" if full else ""
+        departures = self._replicas.departures(DrainTerms(patient=patient, obstacle=obstacle))
         return departures.pace(step, now, may_wait=not forced)
 
     async def _stamp_deadline(self, claim: NodeClaim, nodes: list[Node]) -> NodeClaim:

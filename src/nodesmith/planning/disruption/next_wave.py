@@ -3,16 +3,15 @@
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, compress, filterfalse, islice
+from itertools import chain, compress, filterfalse, islice, starmap
 
 import numpy as np
 
 from nodesmith.api.core.pods import Pod, deployment_of
 from nodesmith.api.core.quantity import CPU
 from nodesmith.cluster.model import Cluster
-from nodesmith.cluster.needs import DomainCountQuery
 from nodesmith.cluster.offerings import Floats
-from nodesmith.cluster.state import NodeState, PodState
+from nodesmith.cluster.state import NodeState, PodClass, PodState
 from nodesmith.planning.disruption.admit import leaves_proved
 from nodesmith.planning.disruption.fencing import MOST_FENCED, affordable_fences
 from nodesmith.planning.disruption.placement import LaunchOptionsCache, PlacementSimulation
@@ -341,18 +340,24 @@ class _Drain:
 
 def _beside_old_pods(evictions: list[Eviction], detaching: Set[str]) -> list[Eviction]:
     """Returns those that can go together, given that a detached pod still counts in the others' rules."""
-    counted: set[DomainCountQuery] = set()
-    asked: set[DomainCountQuery] = set()
-    together = []
+    together: list[Eviction] = []
+    staying: dict[PodClass, None] = {}
+    arriving: dict[PodClass, None] = {}
     for eviction in evictions if detaching else ():
-        cls = eviction.pod.cls
-        asks = [query for query in cls.needs.required.queries() if not query.per_host]
-        counts = cls.counted_by if eviction.pod.pod.metadata.uid in detaching else {}
-        if counted.isdisjoint(asks) and asked.isdisjoint(counts):
-            counted.update(counts)
-            asked.update(asks)
+        cls, stays = eviction.pod.cls, eviction.pod.pod.metadata.uid in detaching
+        pairs = chain(((old, cls) for old in staying), ((cls, new) for new in arriving if stays))
+        if not any(starmap(_bears_on, pairs)):
+            staying |= {cls: None} if stays else {}
+            arriving[cls] = None
             together.append(eviction)
     return together or evictions
+
+
+def _bears_on(old: PodClass, new: PodClass) -> bool:
+    """Whether a pod of the one class sways where a pod of the other may go, beyond its own node."""
+    counted = (query for query in new.needs.required.queries() if query in old.counted_by)
+    repelled = (query for query in old.needs.required.anti_affinity if query in new.counted_by)
+    return any(not query.per_host for query in chain(counted, repelled))
 
 
 def _names(nodes: Iterable[NodeState]) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Keeps each static pool at its number of replicas."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -79,6 +79,14 @@ def headroom_refusal(cluster: Cluster, pool: NodePool) -> Reason | None:
     limit, fix = limit_in_words(pool, NODES)
     message = f"nodepool {pool.name} is at its limit of {limit}, and a new node must come before an old one goes"
     return Reason("LimitReached", message, f"nodepool/{pool.name}", fix=f"{fix} above spec.replicas")
+
+
+def is_full(pool: NodePool, claims: Collection[NodeClaim]) -> bool:
+    """Whether a static pool lacks a node that it can launch only once a deleted one has gone."""
+    if pool.spec.replicas is None or pool_problems(pool):
+        return False
+    staying = sum(not claim.deleting for claim in claims)
+    return staying < pool.spec.replicas and len(claims) >= limits_of(pool).get(NODES, math.inf)
 
 
 def launches_for(cluster: Cluster, pool: NodePool, policy: Policy, count: int) -> tuple[list[Launch], Reason | None]:

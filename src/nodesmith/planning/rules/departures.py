@@ -1,12 +1,15 @@
 """How each pod of a drain leaves, so that its workload stays up: at once, after a sibling, or after its successor."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cache
 from typing import NamedTuple
 
+from nodesmith.api.annotations import DETACHED
 from nodesmith.api.core.pods import Pod, workload_of
+from nodesmith.api.grouping import grouped
 from nodesmith.api.reasons import Reason
 from nodesmith.planning.rules.detached import awaited_by
 from nodesmith.planning.rules.drain import DrainStep
@@ -35,8 +38,8 @@ class Replicas:
     active: Sequence[Pod]
     """Those that have not been told to go, and those that are detached."""
     displaced: list[Displaced] = field(default_factory=list)
-    starting: Pod | None = None
-    """One that is young, has a node and is not Ready, whatever it was made for."""
+    starting: Sequence[Pod] = ()
+    """Those that are young and not Ready, whatever they were made for."""
     has_one_too_many: bool = False
     """Whether a pod has just been put back, so that its ReplicaSet is about to delete one of its own choice."""
 
@@ -56,6 +59,8 @@ class Departure:
     """Why it may not go yet."""
     moving_since: datetime | None = None
     """When a sibling that it waits for last set out. The workload's progress is the drain's too."""
+    awaited: Pod | None = None
+    """The successor of such a sibling."""
     dry_run: bool = False
     """Whether it must wait, but its PDB refuses too. It is then asked for all the same, since refusals are counted."""
     detaches: bool = False
@@ -65,6 +70,23 @@ class Departure:
     """Its workload's Ready replicas, itself included."""
     goes_down: str = ""
     """Why its workload's last Ready replica is evicted before a successor has started."""
+
+
+@dataclass(frozen=True)
+class DrainTerms:
+    """What a drain knows beyond the objects."""
+
+    began: datetime | None = None
+    """When its move began. It waits for any successor made since."""
+    patient: bool = False
+    """Whether it has time for any sibling that is starting."""
+    consolidates: bool = False
+    obstacle: str = ""
+    """Why it can wait for no successor at all."""
+    denials: Mapping[str, str] = field(default_factory=dict)
+    """By UID, why a pod could not be patched."""
+    detached: Sequence[Pod] = ()
+    """Any drain's detached pods, for as long as quotas may count them."""
 
 
 def serves(pod: Pod) -> bool:
@@ -80,14 +102,10 @@ class Departures:
         rules: SuccessorFirstRules,
         replicas_of: Callable[[str], Replicas],
         verdict_on: Callable[[Pod], EvictionVerdict],
-        denials: Mapping[str, str],
-        *,
-        patient: bool,
-        consolidates: bool,
+        terms: DrainTerms,
     ) -> None:
-        """`denials` says by UID why a pod could not be patched. A `patient` drain has time for any starting sibling."""
         self._rules, self._replicas_of, self._verdict_on = rules, cache(replicas_of), verdict_on
-        self._denials, self._patient, self._consolidates = denials, patient, consolidates
+        self._terms, self._detached = terms, defaultdict(list, grouped(terms.detached, _namespace))
 
     def of(self, pod: Pod, *, may_wait: bool = True) -> Departure:
         """Returns how the pod would leave if it were the next to go."""
@@ -97,15 +115,14 @@ class Departures:
         if not serves(pod):
             return Departure(pod)
         replicas, verdict = self._replicas_of(workload_of(pod)), self._verdict_on(pod)
-        if may_wait and (message := self._sibling_ahead(verdict, replicas)):
-            if verdict.pdb_refusal and not self._rules.frees(verdict):
-                return Departure(pod, dry_run=True)
-            since = max((entry.since for entry in replicas.displaced), default=None)
-            return Departure(pod, Reason(REPLICA_STARTING, message, f"pod/{pod.key}"), since)
-        last, frees = replicas.ready <= 1, self._rules.frees(verdict)
-        if last and self._consolidates and (failure := self._rules.failure(verdict)):
+        last, frees, terms = replicas.ready <= 1, self._rules.frees(verdict), self._terms
+        refused = terms.obstacle or terms.denials.get(pod.metadata.uid)
+        why = (refused or self._rules.obstacle(verdict)) if last or frees else ""
+        if may_wait and not terms.obstacle and (wait := self._wait(verdict, replicas, goes_down=bool(last and why))):
+            return Departure(pod, dry_run=True) if verdict.pdb_refusal and not frees else wait
+        if last and terms.consolidates and (failure := self._rules.failure(verdict)):
             return Departure(pod, failure)
-        if (last or frees) and (why := self._denials.get(pod.metadata.uid) or self._rules.obstacle(verdict)):
+        if why:
             return Departure(pod, goes_down=why if last else "")
         return Departure(pod, detaches=last or frees, past_pdb=frees, ready=replicas.ready)
 
@@ -115,7 +132,9 @@ class Departures:
             replicas = self._replicas_of(workload_of(pod))
             replicas.displaced.append(Displaced(pod, None, self._verdict_on(pod).now))
             replicas.ready -= 1
-            replicas.detached = pod if departure.detaches else replicas.detached
+            if departure.detaches:
+                replicas.detached = pod
+                self._detached[_namespace(pod)].append(pod)
         return departure
 
     def pace(self, step: DrainStep, now: datetime, *, may_wait: bool) -> list[Departure]:
@@ -126,17 +145,38 @@ class Departures:
             step.look_by(now + LOOK_AGAIN_AFTER)
         return [departure for departure in departures if not departure.wait]
 
-    def _sibling_ahead(self, verdict: EvictionVerdict, replicas: Replicas) -> str:
+    def _wait(self, verdict: EvictionVerdict, replicas: Replicas, *, goes_down: bool) -> Departure | None:
         pod, displaced, last = verdict.pod, replicas.displaced, replicas.ready <= 1
+
+        def until(what: str, since: datetime | None = None, awaited: Pod | None = None) -> Departure:
+            why = Reason(REPLICA_STARTING, f"pod {pod.key} goes once {what}", f"pod/{pod.key}")
+            return Departure(pod, why, since, awaited)
+
+        since = max((entry.since for entry in displaced), default=None)
         if replicas.detached:
-            return f"pod {pod.key} goes once pod {replicas.detached.key} has a successor"
+            return until(f"pod {replicas.detached.key} has a successor", since)
         if replicas.has_one_too_many:
-            return f"pod {pod.key} goes once its ReplicaSet has deleted the pod that it has too many"
+            return until("its ReplicaSet has deleted the pod that it has too many")
         if displaced and (last or (len(displaced) >= replicas.total // ONE_IN and not covering(pod, verdict.pdbs))):
             earlier, successor, _ = displaced[0]
             missing = f"the successor of pod {earlier.key}" if earlier else "its Deployment's missing replica"
-            awaited = f"pod {successor.key}" if successor else missing
-            return f"pod {pod.key} goes once {awaited} is Ready"
-        if last and self._patient and replicas.starting:
-            return f"pod {pod.key} goes once pod {replicas.starting.key} is Ready"
-        return ""
+            return until(f"{f'pod {successor.key}' if successor else missing} is Ready", since, successor)
+        for other in replicas.starting if last else ():
+            if self._is_worth_waiting_for(other, goes_down=goes_down):
+                return until(f"pod {other.key} is Ready")
+        others = self._detached[_namespace(pod)]
+        if last and (quota := self._rules.waits_for_quota(pod, others)):
+            since = max((record.since for record in map(DETACHED.read, others) if record), default=None)
+            return until(f"ResourceQuota {quota} no longer counts the detached pod {others[0].key}", since)
+        return None
+
+    def _is_worth_waiting_for(self, sibling: Pod, *, goes_down: bool) -> bool:
+        """Whether to wait for a starting sibling. One from before the move stops counting before its deadline."""
+        began, created = self._terms.began, sibling.metadata.creation_timestamp
+        if goes_down:
+            return self._terms.patient or bool(began and created and created < began)
+        return self._terms.patient and bool(sibling.spec.node_name)
+
+
+def _namespace(pod: Pod) -> str:
+    return pod.metadata.namespace

@@ -6,14 +6,18 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from nodesmith.api import keys
-from nodesmith.api.annotations import DETACHED, DetachRecord
+from nodesmith.api.annotations import BACKOFF, DETACHED, DetachRecord
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.pods import TEMPLATE_HASH, Pod
 from nodesmith.api.core.workloads import Deployment
+from nodesmith.api.karpenter import NodeClaim
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET
 from nodesmith.api.meta import Json, OwnerReference
+from nodesmith.planning.rules.eviction import termination_deadline
 
 NEARLY = 0.9  # of its time
+TRIES_WITHOUT_A_SUCCESSOR = 4  # in a little over an hour
+LONGEST_WAIT_FOR_A_NODE = timedelta(hours=1)  # on a deleted node that has no deadline of its own
 
 
 class Ending(Enum):
@@ -81,27 +85,67 @@ def is_rolling(deployment: Deployment) -> bool:
 
 
 def next_for_detached(
-    pod: Pod, deployment: Deployment | None, siblings: Sequence[Pod], now: datetime, objection: str = ""
+    pod: Pod,
+    deployment: Deployment | None,
+    siblings: Sequence[Pod],
+    now: datetime,
+    claim: NodeClaim | None = None,
+    objection: str = "",
 ) -> DetachedStep:
-    """Decides on a pod that `has_record`, given its Deployment's other pods and why its drain no longer wants it."""
+    """Decides on a pod that `has_record`. An `objection` says why its drain no longer wants it detached."""
     parent, record = pod.detached_from, DETACHED.read(pod)
     if pod.controller or pod.finished:
         return DetachedStep(Ending.PUT_BACK, "a controller has adopted it" if pod.controller else "it has ended")
     if parent is None or deployment is None or deployment.deleting or deployment.metadata.uid != parent.uid:
         return DetachedStep(Ending.PUT_BACK, "its Deployment is gone")
     made_up_for = is_made_up_for(pod, deployment, siblings, now)
+    failed = record is not None and not made_up_for and _has_failed(record, _successor(pod, siblings), claim, now)
     if objection or not deployment.spec.replicas:
-        # The first of a wave to pass its deadline rolls the move back. Each of the others would cost another try.
-        due = record is not None and now >= record.since + NEARLY * (record.deadline - record.since)
-        return DetachedStep(Ending.PUT_BACK, objection or "its Deployment was scaled to 0", due and not made_up_for)
+        return DetachedStep(Ending.PUT_BACK, objection or "its Deployment was scaled to 0", failed)
     if made_up_for:
         return DetachedStep(Ending.EVICT, "its successor is available")
     if is_rolling(deployment) and not deployment.spec.paused:
         return DetachedStep(Ending.PUT_BACK, "its Deployment began a rollout")
-    if record is None or now < record.deadline:
+    if record is None or (due := deadline_of(pod, siblings, claim)) is None or now < due:
         return DetachedStep(Ending.WAIT, awaited_by(pod, siblings))
-    waited = format_duration(record.deadline - record.since)
-    return DetachedStep(Ending.GIVE_UP, f"{awaited_by(pod, siblings)}, after {waited}", failed=True)
+    waited = format_duration(due - record.since)
+    return DetachedStep(Ending.GIVE_UP, f"{awaited_by(pod, siblings)}, after {waited}", failed)
+
+
+def deadline_of(pod: Pod, siblings: Iterable[Pod], claim: NodeClaim | None) -> datetime | None:
+    """Returns when a detached pod is given up.
+
+    On a deleted node that means an outage, so its successor's wait for a node does not count there.
+    """
+    record, successor = DETACHED.read(pod), _successor(pod, siblings)
+    if not (record and successor and claim and claim.deleting):
+        return record.deadline if record else None
+    if bound := _bound_at(successor):
+        return record.deadline + max(bound - record.since, timedelta(0))
+    return max(record.deadline, termination_deadline(claim) or record.since + LONGEST_WAIT_FOR_A_NODE)
+
+
+def _has_failed(record: DetachRecord, successor: Pod | None, claim: NodeClaim | None, now: datetime) -> bool:
+    """Whether the old pod may be what keeps the successor from starting. A want of nodes says nothing of that."""
+    span = record.deadline - record.since
+    # The first of a wave to pass its deadline rolls the move back. Each of the others would cost another try.
+    if now < record.since + NEARLY * span:
+        return False
+    if successor is None:  # most likely admission refuses every pod, and then an eviction would be an outage
+        return (backoff := BACKOFF.read(claim)) is not None and backoff.failures + 1 >= TRIES_WITHOUT_A_SUCCESSOR
+    return (bound := _bound_at(successor)) is not None and now >= bound + span / 2
+
+
+def _bound_at(pod: Pod) -> datetime | None:
+    scheduled = pod.status.condition("PodScheduled")
+    since = (scheduled and scheduled.last_transition_time) or pod.metadata.creation_timestamp
+    return since if pod.spec.node_name else None
+
+
+def _successor(pod: Pod, siblings: Iterable[Pod]) -> Pod | None:
+    since = record.since - timedelta(seconds=2) if (record := DETACHED.read(pod)) else None
+    young = (other for other in siblings if not since or (other.metadata.creation_timestamp or since) >= since)
+    return min(young, key=lambda other: (other.ready, other.age_order), default=None)
 
 
 def is_made_up_for(pod: Pod, deployment: Deployment | None, siblings: Iterable[Pod], now: datetime) -> bool:
@@ -117,9 +161,7 @@ def is_made_up_for(pod: Pod, deployment: Deployment | None, siblings: Iterable[P
 
 def awaited_by(pod: Pod, siblings: Iterable[Pod]) -> str:
     """Returns what a detached pod waits for, naming its successor if there is one."""
-    since = record.since - timedelta(seconds=2) if (record := DETACHED.read(pod)) else None
-    young = (other for other in siblings if not since or (other.metadata.creation_timestamp or since) >= since)
-    if (successor := min(young, key=lambda other: (other.ready, other.age_order), default=None)) is None:
+    if (successor := _successor(pod, siblings)) is None:
         return f"the ReplicaSet of pod {pod.key} has made no successor"
     state = "has not been Ready for minReadySeconds" if successor.ready else "is not Ready"
     state = state if successor.spec.node_name else "has no node"

@@ -33,8 +33,12 @@ class Downtime:
         return [(verdict.pod, why) for verdict in self._verdicts(node) if (why := self._rules.obstacle(verdict))]
 
     def failures_on(self, node: NodeState) -> Iterator[Reason | None]:
-        """Yields that a last Ready replica's successor has been tried in vain."""
-        return map(self._rules.failure, self._verdicts(node) if self._rules.failures else ())
+        """Yields the node's pods whose successors are known not to become Ready in time."""
+        if self._rules.failures:
+            yield from map(self._rules.failure, self._verdicts(node))
+            settings = pool_settings(self._cluster.pools.get(node.pool_name))
+            one_of_each = dict(zip(workload_keys(node), node.workloads, strict=True))
+            yield from (self._rules.slow_start(state.pod, settings) for state in one_of_each.values())
 
     def _verdicts(self, node: NodeState) -> Iterator[EvictionVerdict]:
         cluster = self._cluster

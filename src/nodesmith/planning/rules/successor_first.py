@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from nodesmith.api import keys, kinds
 from nodesmith.api.annotations import FAILED_SUCCESSORS, FailedSuccessor, FailedSuccessorsRecord
+from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.pods import TEMPLATE_HASH, Pod, is_of_deployment, workload_of
 from nodesmith.api.core.quantity import Quantity, Resources, add_resources, readable_resources
 from nodesmith.api.core.selectors import LabelSelector
@@ -73,14 +74,32 @@ class SuccessorFirstRules:
         return why if obstacle else replace(why, fix=f"{fix}; or {why.fix}")
 
     def failure(self, verdict: EvictionVerdict) -> Reason | None:
-        """Returns that a successor of the pod's template was tried in vain, unless that is now turned off."""
+        """Returns that a successor was tried in vain beside a detached pod of its template, unless that is now off."""
         pod = verdict.pod
-        failed = self.failures.get(workload_of(pod))
-        if failed is None or failed.hash != pod.metadata.labels.get(TEMPLATE_HASH) or _switched_off(verdict):
+        if (failed := self._failure_of(pod)) is None or failed.timeout_seconds or _switched_off(verdict):
             return None
         message = f"a successor of pod {pod.key} did not become Ready while the old pod ran"
         fix = f"if it needs what the old pod holds, annotate its template {keys.SUCCESSOR_FIRST}: false"
         return Reason(SUCCESSOR_NOT_READY, message, workload_of(pod), failed.until, fix)
+
+    def slow_start(self, pod: Pod, settings: PoolSettings) -> Reason | None:
+        """Returns that a sibling's successor made a consolidation time out, unless the timeout is longer now."""
+        failed = self._failure_of(pod)
+        if failed is None or failed.timeout_seconds < settings.drain_timeout.total_seconds():
+            return None
+        waited = format_duration(timedelta(seconds=failed.timeout_seconds))
+        message = f"a move waited {waited} in vain for a sibling of pod {pod.key} to become Ready"
+        fix = f"if it is slow to start, raise the pool's annotation {keys.OWN_PREFIX}drain-timeout"
+        return Reason(SUCCESSOR_NOT_READY, message, workload_of(pod), failed.until, fix)
+
+    def waits_for_quota(self, pod: Pod, detached: Sequence[Pod]) -> str:
+        """Returns the key of a quota that lacks room for its successor beside those of these other pods."""
+        quotas = self._quotas.get(pod.metadata.namespace, ()) if detached else ()
+        return next((quota.key for quota in quotas if any(_exceeded(quota, pod, detached))), "")
+
+    def _failure_of(self, pod: Pod) -> FailedSuccessor | None:
+        failed = self.failures.get(workload_of(pod)) if self.failures else None
+        return failed if failed and failed.hash == pod.metadata.labels.get(TEMPLATE_HASH, "") else None
 
     @cached_property
     def failures(self) -> Mapping[str, FailedSuccessor]:
@@ -97,6 +116,8 @@ class SuccessorFirstRules:
         pod, pdbs = verdict.pod, covering(verdict.pod, verdict.pdbs)
         if len(pdbs) != 1 or not pod.ready or not _needs_one_more(pdbs[0]) or not (own := self.deployment_of(pod)):
             return {}
+        if pdbs[0].status.expected_pods > own.spec.replicas:
+            return {}  # the pod to spare could be spent on another workload, which would then go down
         choices = {"PDB": choice_of(pdbs[0]), "pod": choice_of(pod)}
         # Any other PDB that allows nothing is a tenant's "never", which is not for an administrator to override.
         if own.spec.replicas == 1 and pdbs[0].spec.min_available not in (None, "100%"):
@@ -180,9 +201,11 @@ def choice_problem(obj: Pod | PodDisruptionBudget) -> str:
     return f"annotation {keys.SUCCESSOR_FIRST}: {text!r} is not true or false; the default applies"
 
 
-def after_failure(pool: NodePool, workload: str, hash_: str, now: datetime) -> FailedSuccessorsRecord:
+def after_failure(
+    pool: NodePool, workload: str, hash_: str, now: datetime, timeout_seconds: int = 0
+) -> FailedSuccessorsRecord:
     """Returns the pool's record with one more failure."""
-    latest = FailedSuccessor(hash_, now.replace(microsecond=0) + FAILURE_REMEMBERED_FOR)
+    latest = FailedSuccessor(hash_, now.replace(microsecond=0) + FAILURE_REMEMBERED_FOR, timeout_seconds)
     entries = [*(entry for entry in _failures_on(pool, now) if entry[0] != workload), (workload, latest)]
     return FailedSuccessorsRecord(1, dict(entries[-MOST_FAILURES:]))
 
@@ -237,17 +260,18 @@ def _of_topology(pod: Pod) -> Iterator[str]:
             yield f"the old pod would count in its spread over {spread.topology_key}"
     # The old pod's own terms repel its successor, whatever labels the old pod has.
     for term in (term for term in spec.affinity.pod_anti_affinity.required if term.topology_key != keys.HOSTNAME):
-        yield f"the old pod would count in its anti-affinity over {term.topology_key}"
+        if term.label_selector and term.label_selector.matches(pod.metadata.labels):
+            yield f"the old pod would count in its anti-affinity over {term.topology_key}"
     for term in spec.affinity.pod_affinity.required:
         if counts_old_pod(term.label_selector, term.match_label_keys):
             yield f"its affinity would tie its successor to the old pod's {term.topology_key}"
 
 
-def _exceeded(quota: ResourceQuota, pod: Pod) -> Iterator[str]:
-    """Yields the resources in which the quota has no room for one more such pod."""
+def _exceeded(quota: ResourceQuota, pod: Pod, beside: Sequence[Pod] = ()) -> Iterator[str]:
+    """Yields the resources in which the quota has no room for one more such pod, beside one more of each other."""
     for name, hard in quota.status.hard.items():
         most, used = quota_amount(name, hard), quota_amount(name, quota.status.used.get(name, 0))
-        if (amount := quota_use(pod, name)) and used + amount > most:
+        if (amount := quota_use(pod, name)) and used + amount + sum(quota_use(other, name) for other in beside) > most:
             yield name
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from nodesmith.api import keys
-from nodesmith.api.annotations import DETACHED, IDLE, RECENT_MOVES
+from nodesmith.api.annotations import DETACHED, IDLE, RECENT_MOVES, DetachRecord
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.nodes import Node
 from nodesmith.api.core.pods import Pod, workload_of
@@ -15,12 +15,14 @@ from nodesmith.api.karpenter import NodeClaim, NodePool
 from nodesmith.api.meta import Object
 from nodesmith.api.pause import PauseConfigMap
 from nodesmith.sim.checkers.base import SLACK, BoundedWait, Checker
+from nodesmith.sim.checkers.record import rules
 from nodesmith.sim.checkers.record.cluster import TrackedClaim, TrackedMove
 from nodesmith.sim.checkers.record.detaching import was_denied
 from nodesmith.sim.checkers.record.rules import undisruptable
 from nodesmith.sim.checkers.record.workloads import rolls_out, workload_key
 from nodesmith.sim.observer import CONTROLLER, ApiChange, VirtualMachine
 
+WAIT_FOR_A_NODE = timedelta(hours=1)
 DETACHED_FOR = timedelta(seconds=30)  # the longest that a detached pod may stay once it is not wanted
 _SURELY_FIT = 200  # so many workloads leave a pool's record of recent moves short of its limit
 _FENCE = f"the taint {keys.FENCE}"
@@ -140,7 +142,7 @@ class DetachedPodChecker(Checker, promise="Crash-only"):
             yield available, "its successor became available"
         if denied:  # it cannot be put back
             return
-        yield written.deadline, "its deadline"
+        yield max([written.deadline, *self._later_deadlines(pod, written, claim)]), "its deadline"
         if not claim.leaving:
             yield now, "its node went back into service"
         if not claim.deleted_at and record.paused_since(claim.pool_name, now + DETACHED_FOR):
@@ -151,6 +153,14 @@ class DetachedPodChecker(Checker, promise="Crash-only"):
             yield now, "its Deployment ceased to want pods"
         elif rolls_out(deployment) and not (deployment.spec.paused or available):
             yield now, "its Deployment began a rollout"
+
+    def _later_deadlines(self, pod: Pod, written: DetachRecord, claim: TrackedClaim) -> Iterator[datetime]:
+        """On a deleted node, a successor's time counts from when it has a node."""
+        for other in self.record.workloads.siblings_of(pod) if claim.deleted_at else ():
+            if not other.spec.node_name:
+                yield rules.forced_end(claim.latest) or written.since + WAIT_FOR_A_NODE
+            elif (scheduled := other.status.condition("PodScheduled")) and scheduled.last_transition_time:
+                yield scheduled.last_transition_time + (written.deadline - written.since)
 
 
 def _is_detached(pod: Pod) -> bool:

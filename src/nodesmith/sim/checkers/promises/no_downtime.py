@@ -137,7 +137,8 @@ class DowntimeChecker(Checker, promise="Does no harm"):
 
     def _still_on_their_way(self, workload: str, timeout: timedelta) -> Iterator[_OnItsWay]:
         for way in self._on_their_way[workload]:
-            limit = min(way.timeout, timeout) - rules.ROUNDING if way.successor else SUCCESSOR_APPEARS_WITHIN
+            in_turn = way.pod.controller is not None and way.pod.controller.kind == "StatefulSet"
+            limit = min(way.timeout, timeout) - rules.ROUNDING if way.successor or in_turn else SUCCESSOR_APPEARS_WITHIN
             if self.record.now - way.since < limit:
                 yield way
 

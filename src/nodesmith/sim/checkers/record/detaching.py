@@ -42,6 +42,7 @@ def surely_detachable(record: ClusterHistory, pod: Pod, claim: TrackedClaim) -> 
         or any(_names_hash(selector) for obj in record.surroundings.values() for selector in _selectors_of(obj))
         or any(key not in record.volume_claims for key in pod.claim_keys)
         or affinity.pod_affinity.required
+        or any(pool.spec.replicas is not None and pool.spec.limits for pool in record.recent_pools(claim.pool_name))
         or was_denied(record, pod)
     )
 
@@ -88,7 +89,8 @@ def _of_selectors(record: ClusterHistory, pod: Pod) -> Iterator[str]:
 def _of_failures(record: ClusterHistory, pod: Pod) -> Iterator[str]:
     for failures in filter(None, map(FAILED_SUCCESSORS.read, record.pools.values())):
         failed = failures.workloads.get(workload_of(pod))
-        if failed and failed.hash == pod.metadata.labels.get(TEMPLATE_HASH) and record.now + STALE < failed.until:
+        beside_it = failed and not failed.timeout_seconds and failed.hash == pod.metadata.labels.get(TEMPLATE_HASH)
+        if failed and beside_it and record.now + STALE < failed.until:
             yield "a successor of its template has failed before"
 
 
@@ -99,7 +101,8 @@ def _of_topology(pod: Pod) -> Iterator[str]:
         if binds and not overlooks and spread.label_selector and spread.label_selector.matches(pod.metadata.labels):
             yield f"it would skew its spread over {spread.topology_key}"
     for term in pod.spec.affinity.pod_anti_affinity.required:
-        if term.topology_key != keys.HOSTNAME:
+        repels_its_like = term.label_selector and term.label_selector.matches(pod.metadata.labels)
+        if repels_its_like and term.topology_key != keys.HOSTNAME:
             yield f"it would keep its successor out of its {term.topology_key}"
 
 
