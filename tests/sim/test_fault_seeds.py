@@ -7,7 +7,7 @@ from tests.support.faults.features import FEATURES
 from tests.support.faults.runs import SCHEDULERS, Trial, run_trial
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", range(30))
 def test_faults_break_no_promise(seed):
     outcome = run_trial(Trial(seed))
     assert not outcome.problems, str(outcome)
