@@ -59,6 +59,9 @@ class DetachedPodController:
         deployment, siblings = self._replicas.detacher.rules().deployment_of(pod), self._replicas.siblings_of(pod)
         objection = self._objection(pod, claim, move)
         ending, why, failed = next_for_detached(pod, deployment, siblings, now, claim, objection)
+        if ending is Ending.EVICT and move and not claim.deleting:  # the move may have yet to notice a pause
+            stop = stop_order(move.plan, source_node(ctx, claim, ctx.store.nodes_of(claim)[0]))
+            ending, why = (Ending.PUT_BACK, stop.message) if stop else (ending, why)
         if failed and (record := DETACHED.read(pod)):  # first, so that no kill can have it tried again
             await marks.remember_failure(ctx, claim, workload_of(pod), record.hash)
         if failed or ending is Ending.GIVE_UP:
@@ -98,10 +101,7 @@ class DetachedPodController:
             return ""
         if move is None:
             return "its node is in no move any more"
-        if move.rollback:
-            return f"its move was rolled back: {move.rollback.message}"
-        stop = stop_order(move.plan, source_node(ctx, claim, ctx.store.nodes_of(claim)[0]))
-        return stop.message if stop else ""
+        return f"its move was rolled back: {move.rollback.message}" if move.rollback else ""
 
     async def _evict(self, pod: Pod, claim: NodeClaim) -> str:
         """Returns the refusal, if the pod is still there."""
