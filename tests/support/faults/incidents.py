@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from nodesmith.api import keys, kinds
+from nodesmith.sim.cluster.cloud import SPOT_NOTICE_SECONDS
 from nodesmith.sim.cluster.context import NodeBootSettings
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m
@@ -105,11 +106,11 @@ class ScriptedIncidents:
 
     async def flapping_spot(self):
         cloud = self.cluster.provider
-        for _ in range(6):
+        for notice in (0, SPOT_NOTICE_SECONDS) * 3:  # a controller without an interruption queue gets none
             await asyncio.sleep(180)
             for machine in list(cloud.machines.values()):
                 if machine.offering.capacity_type == keys.SPOT and not machine.stopping:
-                    cloud.interrupt(machine.instance.provider_id)
+                    cloud.interrupt(machine.instance.provider_id, notice)
 
     async def no_node_joins(self):
         """For long enough that two claims in a row time out, which makes their pool unhealthy."""

@@ -8,6 +8,7 @@ from nodesmith.api.core.pods import TEMPLATE_HASH
 from nodesmith.api.kinds import DEPLOYMENT
 from nodesmith.api.unstructured import merged
 from nodesmith.kube.port import Refused
+from nodesmith.sim.cluster.cloud import SPOT_NOTICE_SECONDS
 from nodesmith.sim.cluster.kubelets import HOLDS_LOCK, READY_TIME
 from nodesmith.sim.observer import CONTROLLER, USER, SimObserver
 from tests.support import manifests as m
@@ -211,7 +212,7 @@ class SingleReplicas(SimObserver):
 
     def interrupt(self, pod):
         if node := self.cluster.get(kinds.NODE, pod.spec.node_name):
-            self.cluster.provider.interrupt(node.spec.provider_id)
+            self.cluster.provider.interrupt(node.spec.provider_id, self.random.choice([0, SPOT_NOTICE_SECONDS]))
 
     def withhold_right(self, pod=None):
         client, (verb, kind) = self.simulation.client, self.random.choice(_RIGHTS)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from nodesmith.api import keys, kinds
 from nodesmith.api.kinds import DEPLOYMENT, STATEFUL_SET
 from nodesmith.kube.port import Refused
+from nodesmith.sim.cluster.cloud import SPOT_NOTICE_SECONDS
 from nodesmith.sim.observer import USER
 from tests.support import manifests as m
 from tests.support.faults.layout import FOREIGN
@@ -86,7 +87,8 @@ class RandomUserActions:
 
     def interrupt(self):
         if machine := self._pick([m for m in self.cluster.provider.machines.values() if not m.stopping]):
-            self.cluster.provider.interrupt(machine.instance.provider_id)
+            is_spot = machine.offering.capacity_type == keys.SPOT
+            self.cluster.provider.interrupt(machine.instance.provider_id, SPOT_NOTICE_SECONDS if is_spot else 0)
         return machine and machine.node_name
 
     def edit_template(self):
