@@ -223,7 +223,7 @@ async def test_it_names_the_pools_that_only_nodesmith_holds_still():
 
 def test_every_key_of_ours_is_either_removed_or_the_users():
     ours = {key for key in vars(keys).values() if isinstance(key, str) and key.startswith(keys.OWN_PREFIX)}
-    users = {keys.MOVED_BY_OPERATOR, keys.START_TIME, keys.RUN_TIME, keys.SUCCESSOR_FIRST}
+    users = {keys.MOVED_BY_OPERATOR, keys.START_TIME, keys.RUN_TIME, keys.SUCCESSOR_FIRST, keys.STANDS_FOR}
     assert ours - set(keys.STATE_ANNOTATIONS) == {keys.OWN_PREFIX, keys.FENCE, keys.DETACHED, *users}
 
 

@@ -145,7 +145,7 @@ def test_without_a_pool_pods_wait_and_say_why(tmp_path):
         ([m.node_class(), m.pool(limits={"cpu": "0"}), ec2_pool("other")], 1, "as if it referred to a KWOKNodeClass"),
         ([ec2_pool("default", m.among("karpenter.k8s.aws/placement-group-id", "pg-1"))], 1, "lacks these labels"),
         ([ec2_pool("default", m.among("eks.amazonaws.com/instance-category", "c"))], 1, "lacks these labels"),
-        ([ec2_pool(), {"apiVersion": "v1", "kind": "ResourceQuota"}], 1, "left out: ResourceQuota"),
+        ([ec2_pool(), m.custom("autoscaling.k8s.io/v1", "VerticalPodAutoscaler", "a")], 1, "left out: Vertical"),
     ],
 )
 def test_what_is_assumed_is_said(tmp_path, objects, launches, words):
