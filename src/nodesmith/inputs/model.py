@@ -180,7 +180,8 @@ def _admit(
 def _needs_status(pdb: InputObject, given: GivenObjects) -> bool:
     """Whether the PDB has none, or one from before its edit, or the zeros that `kubectl create` prints."""
     status = pdb.manifest.body.get("status")
-    blank = not status or (status.get("expectedPods") == 0 and not status.get("conditions"))
+    is_seen = status and (status.get("conditions") or status.get("observedGeneration"))
+    blank = not status or (status.get("expectedPods") == 0 and not is_seen)
     original = given.originals.get((kinds.PDB, pdb.key))
     return blank or (original is not None and original.manifest.body.get("spec") != pdb.manifest.body.get("spec"))
 
