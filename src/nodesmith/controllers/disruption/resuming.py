@@ -57,4 +57,5 @@ async def recall_pods(runner: MoveRunner, found: ResumableMove) -> None:
     for owner in owners.values():
         stopping = [pod for pod in move.awaiting_successor if owner_of(pod) == owner.uid]
         for pod in await runner.registry.owners.stand_ins(owner, stopping):
-            state.expected.add(pod, since).gone_at = since
+            entry = state.expected.add(pod, since)
+            entry.gone_at, entry.wanted = since, True
