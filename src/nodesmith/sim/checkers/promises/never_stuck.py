@@ -74,6 +74,8 @@ class DeadlineChecker(Checker, promise="Never stuck"):
         end = rules.forced_end(claim.latest)
         if end and end < record.now:
             yield BoundedWait(("force", claim), 2 * SLACK, f"{claim} has outlived its terminationGracePeriod")
+        elif any(pod.detached_from and not pod.deleting for pod in pods):
+            return  # `DetachedPodChecker` holds it to its own deadline
         elif not (record.runs(claim) and any(map(self._blocks_drain, pods))):
             key = "end", claim, tuple(pod.metadata.uid for pod in pods if pod.is_workload)
             yield BoundedWait(key, self._time_to_drain(claim), f"{claim} is deleted and stays, though no rule holds it")
