@@ -101,6 +101,12 @@ def test_a_refused_token_is_not_repeated_even_if_the_server_echoes_it(ask, gatew
     assert TOKEN[:4] not in printed.out + printed.err
 
 
+def test_a_token_is_hidden_in_a_body_that_is_not_prometheus_json(ask, gateway):
+    gateway.replies.append((403, r'{"message": "no sek\/ret+123="}'))
+    printed = ask("bare", "--bearer-token", "sek/ret+123=", url=gateway.url)
+    assert printed.err.endswith('(HTTP 403: {"message": "no ***"})\n')
+
+
 def test_a_password_in_the_url_is_sent_and_not_shown(ask, gateway):
     basic = base64.b64encode(f"me:{TOKEN}".encode()).decode()
     gateway.replies.append((403, f"Basic {basic} is {TOKEN}"))

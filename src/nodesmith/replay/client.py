@@ -10,6 +10,7 @@ from yarl import URL
 
 from nodesmith.files.errors import InputError
 from nodesmith.replay.endpoint import Endpoint
+from nodesmith.replay.redaction import redacted
 
 MOST_POINTS = 720  # a query; Prometheus allows 11,000 for each series, but only 50 million samples in all
 LONGEST_RANGE = 86_400  # query front ends split by the day, and limit a query's length
@@ -20,6 +21,7 @@ _BUSY = (429, 500, 502, 503)
 _TOO_LARGE = (413, 422, 504)
 _WORDS_OF_LIMITS = ("limit", "exceed", "too many", "timed out", "timeout")
 _LONGEST_QUOTE = 300
+_LONGEST_SEARCHED = 20_000  # for secrets, of which one may be thousands of characters long
 
 
 class Result(msgspec.Struct, gc=False):
@@ -145,8 +147,12 @@ class Prometheus:
         return "another address"
 
     def _quote(self, text: str) -> str:
-        line = " ".join(self.endpoint.redacted(text).split())[:_LONGEST_QUOTE]
-        return "".join(filter(str.isprintable, line))
+        line = redacted(_printable(text[:_LONGEST_SEARCHED]), self.endpoint.secrets)
+        return _printable(line)[:_LONGEST_QUOTE]
+
+
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, " ".join(text.split())))
 
 
 @asynccontextmanager

@@ -4,7 +4,6 @@ import base64
 import ipaddress
 import re
 import ssl
-import urllib.parse
 import urllib.request
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -44,12 +43,6 @@ class Endpoint:
             if host == "localhost" or ipaddress.ip_address(host).is_loopback:
                 return None
         return None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(self.url.scheme)
-
-    def redacted(self, text: str) -> str:
-        """Returns the server's or a library's words without the credentials, which they may echo."""
-        for secret in sorted(self.secrets, key=len, reverse=True):
-            text = text.replace(secret, "***").replace(urllib.parse.quote(secret, safe=""), "***")
-        return text
 
 
 def make_endpoint(
