@@ -63,3 +63,11 @@ def test_a_sweep_draws_each_run_at_its_bill_and_moves():
 def test_equal_runs_and_a_free_one_can_be_drawn():
     runs = [made_up_run("as given", 0, 0), made_up_run("price $1", 0, 0, price=1)]
     assert "$0.0000 |AB\n" in as_text(Comparison(runs))
+
+
+def test_no_bill_is_compared_with_a_record_that_ends_before_the_runs():
+    runs = [made_up_run("as given", 100, 9), made_up_run("arm", 90, 9)]
+    text = as_text(Comparison(runs, replace(RECORD, seconds=6 * 3600)))
+    assert line_of(text, "what really").startswith("what really happened in 6h $125.00 not recorded")
+    assert line_of(text, "arm").startswith("arm $90.00 -10.0% 9 ")
+    assert "so no bill is compared with it" in text

@@ -44,6 +44,7 @@ def side_by_side_table(comparison: Comparison, rows: Sequence[ComparisonRow], *,
 
 def _curve(rows: Sequence[ComparisonRow]) -> list[str]:
     """Plots each run's letter. Runs that fall on one spot stand next to each other."""
+    rows = [row for row in rows if not row.shorter]
     points = [(row, row.outcome.harm.moves, row.outcome.cost.total) for row in rows if row.outcome]
     bills = [row.bill for row in rows if row.bill is not None]
     low, high, most = min(bills), max(bills), max(moves for _, moves, _ in points)

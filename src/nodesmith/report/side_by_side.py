@@ -28,6 +28,7 @@ class ComparisonRow:
     lifetimes: Sequence[float] | None = None  # of the nodes that were deleted
     caveats: list[str] = field(default_factory=list)  # why its bill is not the whole story
     undone: str = ""  # a few words on work that its bill did not pay for
+    shorter: bool = False  # it is a record that ends before the runs do
 
     @property
     def outcome(self) -> Outcome | None:
@@ -41,17 +42,17 @@ def of_one(outcome: Outcome) -> Comparison:
 
 def rows_of(comparison: Comparison) -> list[ComparisonRow]:
     """The record's row, if there is one, and then the runs'."""
-    rows = [_recorded_row(comparison.recorded)] if comparison.recorded else []
+    rows = [_recorded_row(comparison.recorded, comparison.outcomes[0].seconds)] if comparison.recorded else []
     rows += (_run_row(run, _letter(number), comparison) for number, run in enumerate(comparison.runs))
     first = reference(rows)
-    others = (row for row in rows if row is not first)
+    others = (row for row in rows if row is not first and not row.shorter)
     changes = {id(row): row.bill / first.bill - 1 for row in others if first.bill and row.bill is not None}
     return [replace(row, change=changes.get(id(row))) for row in rows]
 
 
 def reference(rows: Sequence[ComparisonRow]) -> ComparisonRow:
     """The row with whose bill the others are compared."""
-    return next(row for row in rows if row.bill is not None)
+    return next(row for row in rows if row.bill is not None and not row.shorter)
 
 
 def _letter(number: int) -> str:
@@ -59,9 +60,16 @@ def _letter(number: int) -> str:
     return ascii_uppercase[place] + str(rounds or "")
 
 
-def _recorded_row(real: RecordedSummary) -> ComparisonRow:
+def _recorded_row(real: RecordedSummary, seconds: float) -> ComparisonRow:
     bill, lifetimes = real.cost.total if real.cost else None, None if real.deletions is None else real.node_lifetimes
-    return ComparisonRow(REAL, bill=bill, evictions=real.evictions, launches=real.launches, lifetimes=lifetimes)
+    row = ComparisonRow(REAL, bill=bill, evictions=real.evictions, launches=real.launches, lifetimes=lifetimes)
+    return replace(row, name=f"{REAL} in {span(real.seconds)}", shorter=True) if real.seconds < seconds else row
+
+
+def real_cost_over_time(comparison: Comparison) -> Sequence[tuple[float, float]]:
+    """The record's line for a chart, if it lasts as long as the runs."""
+    real = comparison.recorded
+    return real.cost_over_time if real and real.seconds >= comparison.outcomes[0].seconds else ()
 
 
 def _run_row(run: ComparedRun, letter: str, comparison: Comparison) -> ComparisonRow:
@@ -139,6 +147,8 @@ def record_notes(comparison: Comparison) -> Iterator[str]:
     """Yields what a reader should know before trusting the record's row."""
     if (real := comparison.recorded) is None:
         return
+    if real.seconds < (seconds := comparison.outcomes[0].seconds):
+        yield f"it ends after {span(real.seconds)} of the {span(seconds)} simulated, so no bill is compared with it"
     if real.gap_seconds:
         yield f"the metrics have gaps of {span(real.gap_seconds)} in all, in which changes were not seen"
     if real.cost and real.prices and real.prices != (own := comparison.outcomes[0].prices):

@@ -162,6 +162,7 @@ class RecordedSummary(_Part, frozen=True):
 
     source: str
     prices: str
+    seconds: float  # less than the run's, if the record ends first
     cost: SimulationCost | None
     launches: int | None
     deletions: int | None

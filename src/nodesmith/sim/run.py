@@ -75,13 +75,13 @@ def simulate(
                 if "exception" in line:
                     warn(f"a fault in nodesmith itself: {line['event']}: {line['exception'].splitlines()[-1]}")
             outcome = summarize_run(setup, seconds, simulation, timeline, checkers)
-            recorded = setup.scenario.spec.recorded if setup.scenario else None
+            spec = setup.scenario.spec if setup.scenario else None
             return msgspec.structs.replace(
                 outcome,
                 warnings=list(warnings),
                 harm=harm.summary(),
                 node_lifetimes=node_lifetimes(cluster),
-                recorded=summarize_recorded(recorded, seconds) if recorded else None,
+                recorded=summarize_recorded(spec.recorded, seconds, spec.duration) if spec and spec.recorded else None,
             )
 
     setup = read_setup(paths, catalogue, warn)

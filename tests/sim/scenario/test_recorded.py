@@ -39,3 +39,9 @@ def test_what_the_metrics_lacked_is_unknown_and_not_zero():
     assert (nothing.cost, nothing.launches, nothing.deletions, nothing.evictions) == (None,) * 4
     unpriced = summarize_recorded(read({"nodes": [{"name": "a", "at": "1m"}], "evictions": []}), 3600)
     assert (unpriced.cost, unpriced.launches, unpriced.evictions) == (None, 1, 0)
+
+
+@pytest.mark.parametrize(("own", "scenario_seconds"), [({"duration": "4h"}, 8 * 3600), ({}, 4 * 3600)])
+def test_a_longer_run_does_not_prolong_the_record(own, scenario_seconds):
+    summary = summarize_recorded(read(RECORD | own), 12 * 3600, scenario_seconds)
+    assert (summary.seconds, summary.cost.total) == (4 * 3600, 6)

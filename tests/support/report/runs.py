@@ -8,6 +8,7 @@ DAY = 86400
 RECORD = result.RecordedSummary(
     source="prometheus",
     prices="list prices",
+    seconds=DAY,
     cost=result.SimulationCost(5, 5.5, 5.5, 125),
     launches=12,
     deletions=3,

@@ -36,6 +36,7 @@ class Curve(NamedTuple):
 
 
 def curve(rows: Sequence[ComparisonRow]) -> Curve:
+    rows = [row for row in rows if not row.shorter]
     runs = [(row, row.run, row.outcome) for row in rows if row.run and row.outcome]
     bills = [row.bill for row in rows if row.bill is not None]
     upright = axis(min(bills), max(*bills, min(bills) * (1 + _LEAST_RANGE)))

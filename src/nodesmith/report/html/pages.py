@@ -82,7 +82,7 @@ def simulation_page(outcome: Outcome) -> str:
     fleet = FleetComparison([_row(n, before.get(name), after.get(name), reasons.get(name, ())) for name, n in nodes])
     changes = [moment for moment in outcome.timeline if moment.event in ("launch", "terminate")]
     seconds = [0, *(moment.second for moment in changes)]
-    real = outcome.recorded.cost_over_time if outcome.recorded else ()
+    real = side_by_side.real_cost_over_time(side_by_side.of_one(outcome))
     counts = accumulate((1 if moment.event == "launch" else -1 for moment in changes), initial=fleet.count("before"))
     return render(
         "simulation.html",
@@ -108,9 +108,9 @@ def simulation_page(outcome: Outcome) -> str:
 
 
 def comparison_page(comparison: Comparison) -> str:
-    rows, outcomes, real = side_by_side.rows_of(comparison), comparison.outcomes, comparison.recorded
+    rows, outcomes = side_by_side.rows_of(comparison), comparison.outcomes
     costs = list(map(_cost_over_time, outcomes))
-    behind = real.cost_over_time if real and real.cost else costs[0]
+    behind = side_by_side.real_cost_over_time(comparison) or costs[0]
     top = max(outcome.cost.peak for outcome in outcomes)
     shared = [warning for warning in outcomes[0].warnings if all(warning in other.warnings for other in outcomes)]
     return render(

@@ -11,8 +11,9 @@ from nodesmith.sim.outcome import RecordedSummary, SimulationCost
 from nodesmith.sim.scenario.schema import Recorded, RecordedNode
 
 
-def summarize_recorded(recorded: Recorded, seconds: float) -> RecordedSummary:
-    """Sums up the first `seconds` of the record."""
+def summarize_recorded(recorded: Recorded, seconds: float, scenario_seconds: float | None = None) -> RecordedSummary:
+    """Sums up the first `seconds` of the record, or the whole of a shorter one."""
+    seconds = float(min(seconds, recorded.duration or scenario_seconds or seconds))
     nodes = [node for node in recorded.nodes or () if (node.at or 0) < seconds]
     lifetimes = [n.age + n.until - (n.at or 0) for n in nodes if n.until is not None and n.until < seconds]
     known = recorded.nodes is not None
@@ -21,6 +22,7 @@ def summarize_recorded(recorded: Recorded, seconds: float) -> RecordedSummary:
     return RecordedSummary(
         source=recorded.source,
         prices=recorded.prices,
+        seconds=seconds,
         cost=_cost(curve, seconds) if curve else None,
         launches=sum(node.at is not None for node in nodes) if known else None,
         deletions=len(lifetimes) if known else None,

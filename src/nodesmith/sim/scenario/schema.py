@@ -294,14 +294,23 @@ class RecordedGap(_Part, frozen=True):
     until: Seconds
 
 
+class RecordedList(_Part, frozen=True):
+    """All the objects of which a note names only a few."""
+
+    note: str
+    names: tuple[str, ...]
+
+
 class Recorded(_Part, frozen=True):
     """What really happened in the time that the steps replay. None is what the metrics did not have."""
 
     source: str = ""
     prices: str = ""
+    duration: Seconds | None = None  # the Scenario's, if it is not given
     replayed: tuple[str, ...] = ()  # the workloads that only the steps scale or run, as KIND/NAMESPACE/NAME
     gaps: tuple[RecordedGap, ...] = ()
     notes: tuple[str, ...] = ()
+    lists: tuple[RecordedList, ...] = ()
     nodes: tuple[RecordedNode, ...] | None = None
     evictions: tuple[RecordedEvictions, ...] | None = None
 
