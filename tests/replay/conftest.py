@@ -97,6 +97,43 @@ def labelled_by_karpenter():
     return past.lines
 
 
+def awkward():
+    """Names that are used again, containers that exit, and holes at the ends. Some metrics are not kept."""
+    past = Past("awkward")
+    past.deployment("web", 1)
+    for name, replicas, pods in (
+        ("head", {60: 4}, (0, 181)),
+        ("tail", {0: 4, 172: None}, (0, 181)),
+        ("middle", {60: 4, 90: None}, (30, 121)),
+    ):
+        past.deployment(name, replicas)
+        past.pod(f"{name}-5d4f8b-1", f"ReplicaSet/{name}-5d4f8b", pods)
+    size = [("main", "cpu", 1)]
+    past.pod("db-1", "Cluster/db", (0, 61), requests=size, ran=(-90, 59))
+    past.pod("db-1", "Cluster/db", (61, 181), requests=size)
+    for minutes in ((10, 20), (150, 160)):
+        past.pod("backup", "", minutes, requests=size)
+    past.add("kube_pod_completion_time", {0: at(-1), 2: None}, **past.pod("crashed", "Cluster/db", requests=size))
+    past.add("kube_pod_completion_time", at(-30), **past.pod("half-done", "Cluster/db", requests=size))
+    past.add("kube_pod_status_phase", 1, **past.pod("rejected", "Cluster/db", requests=size), phase="Failed")
+    for owner in ("StatefulSet/kv", "DaemonSet/agent", "Job/unseen", *(f"ReplicaSet/api{n}-7c9d8f" for n in range(3))):
+        past.pod(f"{owner.partition('/')[2]}-0", owner, (100, 103))
+    past.job(f"report-{at(30) // 60}", 30, 35)
+    past.job(f"report-{at(60) // 60}", 60, 70, failed=True)
+    past.job(f"report-{at(90) // 60}", 90, 110)
+    past.add("karpenter_pods_eviction_requests_total", {1: 50_000, 120: 50_003}, code="200")
+    return [line for line in past.lines if not line.startswith("kube_job_owner")]
+
+
+def phaseless():
+    past = Past("phaseless")
+    past.deployment("web", 1)
+    size = [("main", "cpu", 1)]
+    past.add("kube_pod_completion_time", {0: at(-1), 2: None}, **past.pod("crashed", "Cluster/db", requests=size))
+    past.pod("step", "Workflow/build", (11, 50), requests=size, ran=(11, 26))
+    return [line for line in past.lines if not line.startswith("kube_pod_status_phase")]
+
+
 def dumped():
     """The cluster of `dumps.cluster(1)`, whose node's labels only the dump has, beside a node group."""
     past = Past("dumped")
@@ -113,7 +150,7 @@ def database(tmp_path_factory):
     if not AVAILABLE:
         pytest.skip("prometheus and promtool are not installed")
     folder = tmp_path_factory.mktemp("prometheus")
-    fill(folder, [*busy(), *bare(), *labelled_by_karpenter(), *dumped()])
+    fill(folder, [*busy(), *bare(), *labelled_by_karpenter(), *awkward(), *phaseless(), *dumped()])
     return folder
 
 

@@ -1,14 +1,13 @@
 """The past nodes in a Scenario's terms: the record of their cost, and those that the replay starts with."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from nodesmith.api import kinds
 from nodesmith.api.core.nodes import Node, NodeStatus
 from nodesmith.api.core.quantity import add_resources
 from nodesmith.api.karpenter import NodePool
 from nodesmith.api.meta import Json, ObjectMeta
-from nodesmith.api.reasons import some
 from nodesmith.cluster.catalogue import InstanceType, Offering, OfferingKey
 from nodesmith.cluster.overlays import applying_to, price_under
 from nodesmith.cluster.pod_needs import pod_requests
@@ -20,6 +19,7 @@ from nodesmith.inputs.model import LoadedCluster
 from nodesmith.providers.offline import ProviderCatalogue
 from nodesmith.replay.history import History, span_text
 from nodesmith.replay.nodes import FACTS, NODE_LABELS, PastNode
+from nodesmith.replay.notes import Notes
 from nodesmith.replay.pods import PastPod
 from nodesmith.replay.script import Script
 from nodesmith.replay.surroundings import staying_nodes
@@ -32,33 +32,32 @@ _ALLOW = f"give kube-state-metrics --metric-labels-allowlist=nodes=[{','.join(FA
 class Fleet:
     """The nodes whose work the pools do in the replay, priced by the catalogue that the replay will have."""
 
-    def __init__(
-        self, history: History, source: LoadedCluster, catalogue: ProviderCatalogue, note: Callable[[str], None]
-    ) -> None:
-        self._history, self._source, self._catalogue, self._note = history, source, catalogue, note
+    def __init__(self, history: History, source: LoadedCluster, catalogue: ProviderCatalogue, notes: Notes) -> None:
+        self._history, self._source, self._catalogue, self._notes = history, source, catalogue, notes
         self._period = history.period
         self._pools = {pool.name: pool for pool in source.all(kinds.NODE_POOL) if source.cluster.manages(pool)}
         self._overlays = source.all(kinds.NODE_OVERLAY) if posted_policy(source.cluster).node_overlay else []
         self._prices: dict[tuple[str | None, OfferingKey], float | None] = {}
         self._nodes = list(history.nodes)
         if staying := [node.name for node in staying_nodes(source)]:
-            note(f"these nodes are no pool's, so they stay throughout, and are in neither bill: {some(staying)}")
+            notes.about("these nodes are no pool's, so they stay throughout, and are in neither bill", staying)
             foreign = {"", *(pool.name for pool in source.all(kinds.NODE_POOL))} - self._pools.keys()
             self._nodes = [node for node in self._nodes if node.pool not in foreign and node.name not in staying]
-        if with_holes := some(node.name for node in self._nodes if node.life.has_holes):
-            note(f"the metrics lack these nodes for a while, in which they are taken to have run: {with_holes}")
+        with_holes = (node.name for node in self._nodes if node.life.has_holes)
+        notes.about("the metrics lack these nodes for a while, in which they are taken to have run", with_holes)
 
     def recorded(self) -> list[Json] | None:
         if not self._history.nodes:
             return None
         nodes, unpriced = self._nodes, [node for node in self._nodes if self._price(node) is None]
-        if names := some(node.name for node in unpriced):
-            lack = f"{NODE_LABELS} lacks the type or the capacity type of {names}"
+        if names := [node.name for node in unpriced]:
+            lack = f"{NODE_LABELS} lacks the type or the capacity type of these"
             if sum(map(self._seconds, unpriced)) <= NEGLIGIBLE_SHARE * sum(map(self._seconds, nodes)):
-                self._note(f"{lack}, which ran for under {NEGLIGIBLE_SHARE:.1%} of the nodes' time and are left out")
+                brief = f"which ran for under {NEGLIGIBLE_SHARE:.1%} of the nodes' time"
+                self._notes.about(f"{lack}, {brief} and are left out", names)
                 nodes = [node for node in nodes if self._price(node) is not None]
             else:
-                self._note(f"{lack}, so the real cost is not recorded; {_ALLOW}")
+                self._notes.about(f"{lack}, so the real cost is not recorded", names, _ALLOW)
         return [self._record(node) for node in sorted(nodes, key=lambda node: (node.life.begin, node.name))]
 
     def initial(self, script: Script) -> list[Json]:
@@ -76,8 +75,7 @@ class Fleet:
             age = span_text(self._period.start - node.life.begin)
             on_it = Counter(self._fitting(pods[node.name], found[0], script))
             entries.append(_described(node) | {"age": age} | ({"pods": dict(on_it)} if on_it else {}))
-        if lacking:
-            self._note(f"the replay starts without these nodes, whose pool or type is unknown: {some(lacking)}")
+        self._notes.about("the replay starts without these nodes, whose pool or type is unknown", lacking)
         return entries
 
     def _fitting(self, pods: Sequence[PastPod], type_: InstanceType, script: Script) -> Iterator[str]:
@@ -120,7 +118,7 @@ class Fleet:
                 and node.offering.instance_type
                 and node.offering.capacity_type
             ):
-                types = with_unlisted(types, [_as_item(node)], self._note)
+                types = with_unlisted(types, [_as_item(node)], self._notes.add)
             self._prices[sort] = None
             if found := _find(types, node.offering):
                 type_, offering = found

@@ -1,6 +1,6 @@
 """Reading all that a replay needs from Prometheus."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -8,23 +8,17 @@ from nodesmith.api.core.duration import format_duration, format_time
 from nodesmith.api.kinds import DEPLOYMENT
 from nodesmith.api.reasons import some
 from nodesmith.inputs.model import LoadedCluster
-from nodesmith.replay.jobs import JOB_END, JOB_START, POD_INFO, PastRun, read_runs
+from nodesmith.replay.jobs import PastRun, read_runs
+from nodesmith.replay.missing import note_missing
 from nodesmith.replay.nodes import EVICTIONS, NODE_INFO, PastNode, read_evictions, read_nodes
+from nodesmith.replay.notes import Notes
 from nodesmith.replay.period import Period
 from nodesmith.replay.pods import PastPod, find_pods, read_first_pods, read_requests
-from nodesmith.replay.replicas import REPLICAS, SET_REPLICAS, ReplicaHistory, read_replica_history, read_replicas
+from nodesmith.replay.replicas import REPLICAS, ReplicaHistory, read_replica_history, read_replicas
 from nodesmith.replay.series import SPARSE, SeriesReader, own_label
 from nodesmith.replay.templates import Owner, Templates
 
 _CLUSTER_LABELS = ("cluster", "cluster_name", "k8s_cluster_name")
-
-_WITHOUT = {
-    SET_REPLICAS: "no rollout of a Deployment is replayed",
-    JOB_START: "no past Job is replayed",
-    JOB_END: "a Job ends when it was last seen active",
-    POD_INFO: "the pods start pending, and those that are no Deployment's, StatefulSet's or Job's are not replayed",
-    NODE_INFO: "the real nodes and their cost are not recorded",
-}
 
 
 @dataclass(frozen=True)
@@ -49,9 +43,7 @@ def span_text(seconds: float) -> str:
     return format_duration(timedelta(seconds=seconds))
 
 
-async def read_history(
-    reader: SeriesReader, templates: Templates, source: LoadedCluster, warn: Callable[[str], None]
-) -> History:
+async def read_history(reader: SeriesReader, templates: Templates, source: LoadedCluster, notes: Notes) -> History:
     """Reads the history, and gives `templates` the requests of the workloads that it lacks. Raises InputError."""
     await _require_one_cluster(reader)
     replicas = await read_replicas(reader)
@@ -68,7 +60,7 @@ async def read_history(
         raise reader.prometheus.fault(f"has the metrics at {time_text(period.start)} alone, which is no history yet")
     if period.start - reader.start > 2 * reader.step or reader.end - period.end > 2 * reader.step:
         covered = f"from {time_text(period.start)} to {time_text(period.end)}"
-        warn(f"the metrics cover only the time {covered}, so that is what is replayed")
+        notes.add(f"the metrics cover only the time {covered}, so that is what is replayed")
     reader.start, reader.end = period.start, period.end
 
     workloads = await read_replica_history(reader, period, replicas, templates)
@@ -85,11 +77,9 @@ async def read_history(
     templates.requests = await read_requests(reader, samples)
     nodes = await read_nodes(reader, period, seen_nodes, source)
     first_pods = await read_first_pods(reader, workloads, period.start)
-    for metric, consequence in _WITHOUT.items():
-        if not reader.found.get(metric, True):
-            warn(f"there is no {metric}, so {consequence}")
-    if (evictions := await read_evictions(reader, period)) is None:
-        warn(f"neither {' nor '.join(EVICTIONS)} has a granted eviction, so the real number is not recorded")
+    await note_missing(reader, (*workloads.with_pods, *workloads.replicas, *templates.written), notes)
+    if (evictions := await read_evictions(reader, period, notes)) is None:
+        notes.add(f"neither {' nor '.join(EVICTIONS)} has a granted eviction, so the real number is not recorded")
     return History(period, workloads, runs, jobs, nodes, first_pods, evictions)
 
 

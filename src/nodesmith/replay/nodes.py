@@ -10,15 +10,18 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.quantity import CPU, MEMORY
 from nodesmith.cluster.catalogue import OfferingKey
 from nodesmith.inputs.model import LoadedCluster
+from nodesmith.replay.notes import Notes
 from nodesmith.replay.period import Life, Period
 from nodesmith.replay.series import COARSE, SPARSE, Series, SeriesReader, values_of
 
 NODE_INFO, NODE_LABELS = "kube_node_info", "kube_node_labels"
+NODE_CREATED, NODE_SIZE = "kube_node_created", "kube_node_status_capacity"
 FACTS = (keys.NODE_POOL, keys.INSTANCE_TYPE, keys.ZONE, keys.CAPACITY_TYPE)
 EVICTIONS = {
     "karpenter_pods_eviction_requests_total": 'code=~"2.."',
     "apiserver_request_total": 'resource="pods",subresource="eviction",code=~"2..",dry_run=""',
 }
+_PROCESS_START = "process_start_time_seconds"
 _LABELS = (*FACTS, "eks.amazonaws.com/capacityType")  # a managed node group's is ON_DEMAND or SPOT
 _KARPENTERS = "karpenter_nodes_allocatable"
 _KARPENTERS_LABELS = ("node_name", "nodepool", "instance_type", "zone", "capacity_type")
@@ -40,8 +43,8 @@ async def read_nodes(reader: SeriesReader, period: Period, seen: Series, source:
     """`seen` is the series of `kube_node_info`. Labels are from kube-state-metrics, Karpenter or the dump."""
     if not seen:
         return []
-    created = await reader.read("kube_node_created", "node", every=COARSE)
-    sizes = await reader.read("kube_node_status_capacity", "node", "resource", every=SPARSE)
+    created = await reader.read(NODE_CREATED, "node", every=COARSE)
+    sizes = await reader.read(NODE_SIZE, "node", "resource", every=SPARSE)
     described = await _read_labels(reader, seen)
     shows_pools = any(facts[0] for readings in described.values() for _, facts in readings)
     latest = max(runs[-1].last for runs in seen.values())
@@ -87,7 +90,7 @@ def _apart(time: int, life: Life) -> int:
     return abs(time - first) + abs(time - last)
 
 
-async def read_evictions(reader: SeriesReader, period: Period) -> dict[int, int] | None:
+async def read_evictions(reader: SeriesReader, period: Period, notes: Notes) -> dict[int, int] | None:
     """Returns the evictions by the time of their reading, from the first counter that there is."""
     for metric, where in EVICTIONS.items():
         if counters := await reader.read(metric, "instance", "pod", "code", where=where):
@@ -95,12 +98,16 @@ async def read_evictions(reader: SeriesReader, period: Period) -> dict[int, int]
     else:
         return None
     named = ("instance", (instance for instance, _, _ in counters))
-    processes = await reader.read("process_start_time_seconds", "instance", "pod", named=named)
+    processes = await reader.read(_PROCESS_START, "instance", "pod", named=named)
+    notes.about(
+        f"{_PROCESS_START} lacks these, so evictions up to their first readings or around a restart may be missed",
+        (pod or instance or metric for instance, pod, _ in counters if (instance, pod) not in processes),
+    )
     counts: Counter[int] = Counter()
     for (instance, pod, _), runs in counters.items():
         # A counter appears at its first event, unless it is only the scraping of an older process that begins.
         first, process = runs[0], processes.get((instance, pod))
-        older = process and process[0].value < period.start and process[0].first >= first.first
+        older = not process or (process[0].value < period.start and process[0].first >= first.first)
         if first.first > period.start and not older:
             counts[first.first] += int(first.value)
         for before, run in pairwise(runs):

@@ -39,15 +39,21 @@ class Period:
     def steps_between(self, before: float, after: float) -> int:
         return max(0, bisect_left(self._steps, after) - bisect_right(self._steps, before))
 
+    def lacks_readings(self, runs: Sequence[Run]) -> bool:
+        """Whether other objects were reported at a step at which this one was not."""
+        return sum(self.steps_between(run.first - 1, run.last + 1) for run in runs) < len(self._steps)
+
     def gone_at(self, last_seen: int) -> int | None:
         """When an object went. It lasts through a gap that follows, and the last step's samples may be late."""
         later = bisect_right(self._steps, last_seen)
         return self._steps[later] - self.step if later + 1 < len(self._steps) else None
 
-    def lives(self, runs: Sequence[Run], created: Sequence[float], *, stays: bool = False) -> list[Life]:
+    def lives(
+        self, runs: Sequence[Run], created: Sequence[float], *, stays: bool = False, pods: Sequence[Run] = ()
+    ) -> list[Life]:
         """Splits a series where a new creation time shows that the object was deleted. No other absence ends it.
 
-        `stays` says that the object is known to have outlived its last reading.
+        `stays` says that the object is known to have outlived its last reading. It also lasts while it has `pods`.
         """
         parts = [[runs[0]]]
         for before, run in pairwise(runs):
@@ -55,14 +61,20 @@ class Period:
                 parts.append([])
             parts[-1].append(run)
         lives: list[Life] = []
-        for part in parts:
+        births = [max((time for time in created if time <= part[0].first), default=None) for part in parts]
+        for part, born, reborn in zip(parts, births, [*births[1:], None], strict=True):
             first, last = part[0].first, part[-1].last
-            seen = first if first > self.start + self.step else self.start  # the first scrape may be missed
-            begin = max((time for time in created if time <= first), default=first if lives else seen)
-            if lives and (earlier := lives[-1]).end is not None and earlier.end > begin:  # both within one gap
-                lives[-1] = Life(earlier.begin, begin, earlier.runs, earlier.has_holes)
-            end = None if stays and part is parts[-1] else self.gone_at(last)
+            if lives:
+                begin = born or first
+                if (earlier := lives[-1]).end is None or earlier.end > begin:  # both within one gap
+                    lives[-1] = Life(earlier.begin, begin, earlier.runs, earlier.has_holes)
+            else:
+                begin = min([born or first, *(run.first for run in pods)])
+                if begin != born and begin <= self.start + self.step:  # the first scrape may be missed
+                    begin = self.start
+            last_seen = max([last, *(run.last for run in pods if reborn is None or run.first < reborn)])
+            end = None if stays and part is parts[-1] else self.gone_at(last_seen)
             silences = [(begin, first), *((a.last, b.first) for a, b in pairwise(part) if b.first - a.last > self.step)]
-            silences += [(last, self.end + 1)] if end is None else []
+            silences.append((last, min(int(reborn or self.end + 1), self.end + 1 if end is None else last_seen)))
             lives.append(Life(begin, end, part, any(self.steps_between(*silence) > 1 for silence in silences)))
         return lives

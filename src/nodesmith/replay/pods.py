@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from nodesmith.api.core.quantity import CPU, EPHEMERAL_STORAGE, MEMORY, Resources, parse_quantity
-from nodesmith.replay.jobs import POD_INFO
-from nodesmith.replay.replicas import NO_OWNER, ReplicaHistory
+from nodesmith.replay.replicas import NO_OWNER, POD_INFO, ReplicaHistory
 from nodesmith.replay.series import SPARSE, SeriesReader
 from nodesmith.replay.templates import Owner
 

@@ -13,7 +13,11 @@ from nodesmith.replay.templates import Owner, Templates
 
 REPLICAS = {DEPLOYMENT.name: "kube_deployment_spec_replicas", STATEFUL_SET.name: "kube_statefulset_replicas"}
 SET_REPLICAS = "kube_replicaset_spec_replicas"
+SET_OWNER, SET_CREATED = "kube_replicaset_owner", "kube_replicaset_created"
+REVISION, GENERATION = "kube_statefulset_status_update_revision", "kube_daemonset_metadata_generation"
+POD_INFO = "kube_pod_info"
 NO_OWNER = ("", "<none>")  # older releases of kube-state-metrics write the second
+_CONTROLLER = ("namespace", "created_by_kind", "created_by_name")
 _CREATED_EVERY = 3600  # a workload that is made anew twice within it is taken to have been there in between
 
 
@@ -28,6 +32,8 @@ class ReplicaHistory:
     """By a ReplicaSet's namespace and name."""
     other_kinds: dict[Owner, str] = field(default_factory=dict)
     """The real kind of each that only counts as a Deployment."""
+    with_pods: list[Owner] = field(default_factory=list)
+    """The owners of all pods in the period, whether or not they have replicas."""
     with_holes: list[Owner] = field(default_factory=list)
     appeared: list[Owner] = field(default_factory=list)
     vanished: list[Owner] = field(default_factory=list)
@@ -54,39 +60,74 @@ async def read_replica_history(
         changes[owner] += (change for life in lives for change in _changes(life))
         history.with_holes += [owner] * any(life.has_holes for life in lives)
 
+    of_others = await _read_set_owners(reader, history)
+    sets = await reader.read(SET_REPLICAS, "namespace", "replicaset", named=("replicaset", (n for _, n in of_others)))
+    sets = {key: runs for key, runs in sets.items() if key in of_others}
+    pods = await _read_pods(reader, period, history, {**replicas, REPLICA_SET.name: sets})
+    shows_pods = reader.found[POD_INFO]
+
     for kind, series in replicas.items():
         word = kind.lower()
         created = await reader.read(f"kube_{word}_created", "namespace", word, every=_CREATED_EVERY) if series else {}
         latest = max((runs[-1].last for runs in series.values()), default=0)
         for key, runs in series.items():
             owner, last = Owner(kind, *key), runs[-1].last
-            # If the whole metric ends with it, that says nothing of the workload.
-            stays = templates.existed_since(owner, last) or (last == latest and templates.has(owner))
+            # If the whole metric ends with it, that says nothing of the workload. Nor does its end without the pods'.
+            unclear = last == latest or not shows_pods
+            stays = templates.existed_since(owner, last) or (unclear and templates.has(owner))
             births = values_of(created.get(key, ())) or templates.creation_times(owner)
-            add(owner, lives := period.lives(runs, births, stays=stays))
+            if not births and (not shows_pods or templates.existed_since(owner, period.start)):
+                births = [period.start]
+            add(owner, lives := period.lives(runs, births, stays=stays, pods=pods.get(owner, ())))
             history.appeared += [owner] * (lives[0].begin > period.start)
             history.vanished += [owner] * (lives[-1].end is not None)
 
-    of_others = []
-    owners = await reader.read(
-        "kube_replicaset_owner", "namespace", "replicaset", "owner_kind", "owner_name", every=SPARSE
-    )
+    created = await reader.read(SET_CREATED, "namespace", "replicaset", every=SPARSE)
+    for key, runs in sets.items():
+        own = pods.get(Owner(REPLICA_SET.name, *key), ())
+        add(history.set_owners[key], period.lives(runs, values_of(created.get(key, ())), pods=own))
+
+    history.replicas = {owner: _totals(changes[owner], period.start) for owner in sorted(changes)}
+    await _read_rollouts(reader, period, history, created)
+    return history
+
+
+async def _read_set_owners(reader: SeriesReader, history: ReplicaHistory) -> set[tuple[str, ...]]:
+    """Returns the ReplicaSets that are no Deployment's."""
+    of_others: set[tuple[str, ...]] = set()
+    owners = await reader.read(SET_OWNER, "namespace", "replicaset", "owner_kind", "owner_name", every=SPARSE)
     for namespace, name, kind, owner_name in owners:
         bare = kind in NO_OWNER
         owner = Owner(REPLICA_SET.name, namespace, name) if bare else Owner(DEPLOYMENT.name, namespace, owner_name)
         history.set_owners[namespace, name] = owner
         if not bare and kind != DEPLOYMENT.name:
             history.other_kinds[owner] = kind
-        of_others += [(namespace, name)] * (kind != DEPLOYMENT.name)
-    created = await reader.read("kube_replicaset_created", "namespace", "replicaset", every=SPARSE)
-    sets = await reader.read(SET_REPLICAS, "namespace", "replicaset", named=("replicaset", (n for _, n in of_others)))
-    for key in dict.fromkeys(of_others).keys() & sets.keys():
-        owner, runs = history.set_owners[key], sets[key]
-        add(owner, period.lives(runs, values_of(created.get(key, ()))))
+        if kind != DEPLOYMENT.name:
+            of_others.add((namespace, name))
+    return of_others
 
-    history.replicas = {owner: _totals(changes[owner], period.start) for owner in sorted(changes)}
-    await _read_rollouts(reader, period, history, created)
-    return history
+
+async def _read_pods(
+    reader: SeriesReader, period: Period, history: ReplicaHistory, replicas: Mapping[str, Series]
+) -> dict[Owner, list[Run]]:
+    """Returns when there were pods of each workload or ReplicaSet whose replicas lack some readings."""
+
+    def having(namespace: str, kind: str, name: str) -> set[Owner]:
+        return {Owner(kind, namespace, name), history.owner_of(namespace, kind, name)} & patchy
+
+    everyone = {Owner(kind, *key): runs for kind, series in replicas.items() for key, runs in series.items()}
+    patchy = {owner for owner, runs in everyone.items() if period.lacks_readings(runs)}
+    # The first longer step would reach back to pods that went before the period.
+    span = min(period.start + COARSE, period.end), period.end
+    controllers = await reader.read(POD_INFO, *_CONTROLLER, every=COARSE, span=span)
+    controllers |= await reader.read(POD_INFO, *_CONTROLLER, span=(period.start, span[0]))
+    history.with_pods = sorted({history.owner_of(*key) for key in controllers if key[1] not in NO_OWNER})
+    named = "created_by_name", (key[2] for key in controllers if having(*key))
+    pods = defaultdict[Owner, list[Run]](list)
+    for key, runs in (await reader.read(POD_INFO, *_CONTROLLER, named=named)).items():
+        for owner in having(*key):
+            pods[owner] += runs
+    return pods
 
 
 def _changes(life: Life) -> Iterator[tuple[float, int]]:
@@ -115,9 +156,8 @@ async def _read_rollouts(reader: SeriesReader, period: Period, history: ReplicaH
             born = max((time for time in births if time <= first), default=0) if number == 0 else 0
             time = born if born > period.start or first < period.start + COARSE else first - COARSE / 2
             revisions[history.owner_of(namespace, REPLICA_SET.name, name)].append((time, name, last))
-    metric = "kube_statefulset_status_update_revision"
     for (namespace, name, revision), runs in (
-        await reader.read(metric, "namespace", "statefulset", "revision")
+        await reader.read(REVISION, "namespace", "statefulset", "revision")
     ).items():
         uses = _uses(runs, period, period.step) if revision else ()
         revisions[Owner(STATEFUL_SET.name, namespace, name)] += ((first, revision, last) for first, last in uses)
@@ -126,7 +166,7 @@ async def _read_rollouts(reader: SeriesReader, period: Period, history: ReplicaH
         history.rollouts[owner] = [
             t for (_, old, _), (t, new, _) in pairwise(ordered) if new != old and t > period.start
         ]
-    for key, runs in (await reader.read("kube_daemonset_metadata_generation", "namespace", "daemonset")).items():
+    for key, runs in (await reader.read(GENERATION, "namespace", "daemonset")).items():
         times: list[float] = [run.first for before, run in pairwise(runs) if run.value > before.value]
         history.rollouts[Owner(kinds.DAEMON_SET.name, *key)] = times
 

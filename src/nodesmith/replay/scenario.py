@@ -10,7 +10,6 @@ import msgspec
 
 from nodesmith.api.core.duration import parse_duration
 from nodesmith.api.meta import Json
-from nodesmith.api.reasons import some
 from nodesmith.files.manifests import manifest_without_file
 from nodesmith.files.yaml_documents import dump_documents
 from nodesmith.inputs.catalogue import InputCatalogue
@@ -23,6 +22,7 @@ from nodesmith.replay.client import connect
 from nodesmith.replay.endpoint import Endpoint
 from nodesmith.replay.fleet import Fleet
 from nodesmith.replay.history import History, read_history, span_text, time_text
+from nodesmith.replay.notes import Notes, listed
 from nodesmith.replay.script import Script
 from nodesmith.replay.series import SeriesReader
 from nodesmith.replay.surroundings import surroundings
@@ -72,43 +72,41 @@ def make_replay(
     on_progress: Callable[[float], None] = lambda share: None,
 ) -> Replay:
     """Reads the history of the source's cluster. It runs an event loop of its own, and raises InputError."""
-    notes: list[str] = []
-
-    def note(text: str) -> None:
-        if text not in notes:
-            notes.append(text)
-            warn(text)
+    notes = Notes(warn)
 
     async def read() -> History:
         step = round(question.step.total_seconds())
         end = int(question.end.timestamp()) // step * step
         start = end - max(1, round(question.span.total_seconds() / step)) * step
-        async with connect(question.endpoint, note) as prometheus:
+        async with connect(question.endpoint, notes.add) as prometheus:
             reader = SeriesReader(prometheus, question.matchers, start, end, step, on_progress)
-            return await read_history(reader, templates, source, note)
+            return await read_history(reader, templates, source, notes)
 
     templates = Templates(source)
     history = asyncio.run(read())
     period, gaps = history.period, history.period.gaps()
     if gaps:  # no note, since the record has a field for them
-        spans = some(f"{span_text(after - before)} from {time_text(before)}" for before, after in gaps)
-        warn(f"the history has gaps, through which workloads keep their replicas and nodes stay: {spans}")
-    fixed, script = list(surroundings(source)), Script(history, templates, note)
+        spans = [f"{span_text(after - before)} from {time_text(before)}" for before, after in gaps]
+        shown = listed(spans, "gaps")
+        warn(f"the history has gaps, through which workloads keep their replicas and nodes stay: {shown}")
+    fixed, script = list(surroundings(source)), Script(history, templates, notes)
     own_prices = None if source.catalogue.built_in else source.catalogue.original
     catalogue = _catalogue([*fixed, *script.objects], own_prices, history)
-    fleet = Fleet(history, source, catalogue, note)
+    fleet = Fleet(history, source, catalogue, notes)
     initial, nodes = fleet.initial(script), fleet.recorded()
     evictions = [{"at": span_text(time - period.start), "count": n} for time, n in (history.evictions or {}).items()]
     recorded = {
         "source": str(question.endpoint.url),
         "prices": catalogue.source,
-        "notes": notes,
+        "duration": span_text(period.end - period.start),
+        "notes": notes.texts,
+        "lists": notes.lists,
         "gaps": [{"at": span_text(a - period.start), "until": span_text(b - period.start)} for a, b in gaps],
         "nodes": nodes,
         "evictions": None if history.evictions is None else evictions,
         "replayed": script.replayed,
     }
-    spec = {"start": time_text(period.start), "duration": span_text(period.end - period.start)}
+    spec = {"start": time_text(period.start), "duration": recorded["duration"]}
     start = datetime.fromtimestamp(period.start, UTC)
     prices = [SnapshotHeader(start, catalogue=stored_catalogue(own_prices)).as_object()] if own_prices else []
     return Replay(

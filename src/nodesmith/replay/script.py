@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
 
@@ -13,17 +13,20 @@ from nodesmith.api import keys, kinds
 from nodesmith.api.core.pods import PodSpec
 from nodesmith.api.core.workloads import DeploymentSpec, Job, JobSpec
 from nodesmith.api.meta import Json
-from nodesmith.api.reasons import some
 from nodesmith.api.unstructured import merged
 from nodesmith.inputs.workloads import is_shape_only
 from nodesmith.replay.history import History, span_text
-from nodesmith.replay.jobs import JOB_START, PastRun
+from nodesmith.replay.jobs import JOB_START, PastRun, is_replayed_by_owner, scheduled_by
+from nodesmith.replay.notes import Notes
 from nodesmith.replay.pods import REQUESTS, PastPod
+from nodesmith.replay.replicas import POD_INFO
 from nodesmith.replay.templates import Owner, Templates, as_json, manifest_of, reusable
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import job_from
 
 _LONGEST_JOB_NAME = 63  # it is also a label's value
+_NEVER_REACHED = 10**9  # as a deadline, which still keeps consolidation from the Job's pods
+_NO_DAEMON_SET = "the input lacks these, so no node has their pods"
 
 
 @dataclass
@@ -38,7 +41,7 @@ class StartingPods:
 class Script:
     """The manifests and steps that stand for the workloads' history."""
 
-    def __init__(self, history: History, templates: Templates, note: Callable[[str], None]) -> None:
+    def __init__(self, history: History, templates: Templates, notes: Notes) -> None:
         self._history, self._templates, self._start = history, templates, history.period.start
         self.objects: list[Json] = []
         self.replayed: list[str] = []
@@ -50,13 +53,14 @@ class Script:
         self._add_workloads()
         self._add_runs(self._add_other_pods())
         self._add_unrecorded_jobs()
+        self._remark_left_out()
         self._remark(
             "the metrics lack these for a while, in which they keep their replicas", history.workloads.with_holes
         )
         self._remark("these appear later, and start with 0 replicas", history.workloads.appeared)
         self._remark("these were deleted, and go to 0 replicas", history.workloads.vanished)
         for remark, owners in self._remarks.items():
-            note(f"{remark}: {some(owner.target for owner in owners)}")
+            notes.about(remark, (owner.target for owner in owners))
 
     @property
     def steps(self) -> list[Json]:
@@ -113,7 +117,7 @@ class Script:
             if owner.key in templates.daemon_sets:
                 self._add_rollouts(owner)
             else:
-                self._remark("the input lacks these, so no node has their pods", [owner])
+                self._remark(_NO_DAEMON_SET, [owner])
 
     def _stand_in_mark(self, owner: Owner) -> str:
         kind = self._history.workloads.other_kinds.get(owner)
@@ -176,6 +180,9 @@ class Script:
         self._remark("each pod of these is replayed as a Job that cannot afford an eviction", pods)
 
     def _add_run(self, run: PastRun, spec: JobSpec) -> None:
+        if spec.active_deadline_seconds is not None and self._would_fail_anyway(run, spec.active_deadline_seconds):
+            self._remark("some runs of these failed or outlasted activeDeadlineSeconds, and now complete", [run.family])
+            spec = replace(spec, active_deadline_seconds=_NEVER_REACHED)
         template, name = self._job_template(run, spec), _job_name(run.own.name)
         target = f"job/{run.own.namespace}/{template['metadata']['name']}"
         seconds = "Never" if run.pod_seconds == math.inf else span_text(max(1, run.pod_seconds))
@@ -188,6 +195,11 @@ class Script:
             self.objects.append(job_from(template, msgspec.convert(action, schema.RunJob, dec_hook=schema.decode)))
             running = StartingPods(f"job/{run.own.namespace}/{name}", spec.template.spec, run.parallelism)
             self._starting[run.own] = running
+
+    def _would_fail_anyway(self, run: PastRun, deadline: int) -> bool:
+        """Whether the run's failure in a replay would be no harm of the pools'."""
+        seconds = (run.pod_seconds + schema.WorldSpec().pod_start) * math.ceil(run.completions / run.parallelism)
+        return run.failed or min(seconds, self._history.period.end - run.start) >= deadline
 
     def _job_template(self, run: PastRun, spec: JobSpec) -> Json:
         """Returns the suspended Job that the run is a copy of. Runs that are alike share one."""
@@ -226,6 +238,18 @@ class Script:
                 self.objects.append(manifest_of(owner, as_json(spec)))
             elif not templates.created_after(owner, self._history.period.end):
                 self._remark(f"{JOB_START} lacks these, so they are left out", [owner])
+
+    def _remark_left_out(self) -> None:
+        """Names the owners of past pods that are neither replayed nor named so far."""
+        history, templates = self._history, self._templates
+        known = {*history.workloads.replicas, *history.jobs, *(run.family for run in history.runs), *self._starting}
+        known.update(*self._remarks.values())
+        scheduled = templates.cron_jobs.keys() - {run.family for run in history.runs}
+        for owner in history.workloads.with_pods:
+            if owner.kind == kinds.DAEMON_SET.name:
+                self._remark(_NO_DAEMON_SET, [owner] * (owner.key not in templates.daemon_sets))
+            elif owner not in known and is_replayed_by_owner(owner) and scheduled_by(owner) not in scheduled:
+                self._remark(f"only {POD_INFO} has these, so their pods are left out", [owner])
 
 
 def _job_name(name: str) -> str:

@@ -95,6 +95,10 @@ class SeriesReader:
         self.found[metric] = self.found.get(metric) or bool(series)
         return series
 
+    async def has(self, metric: str) -> bool:
+        """Whether the metric has any series, even one that the reads so far have filtered out."""
+        return self.found.get(metric) or bool(await self.read(metric, every=SPARSE))
+
     async def _read(self, query: str, labels: Sequence[str], every: int, span: tuple[int, int]) -> Series:
         series: Series = {}
         # Query front ends round a range's times to its step, so the last part of a longer step is asked apart.

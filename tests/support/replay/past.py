@@ -52,7 +52,8 @@ class Past:
         self.add("kube_replicaset_owner", {since: 1}, **labels, owner_kind=owner_kind, owner_name=owner)
 
     def pod(self, name, owner, minutes=(0, MINUTES + 1), node="", requests=(), ran=None):
-        labels, (kind, _, owner_name) = {"namespace": "default", "pod": name}, owner.partition("/")
+        labels = {"namespace": "default", "pod": name, "uid": f"{name}-{minutes[0]}"}
+        kind, _, owner_name = owner.partition("/")
         first, last = minutes
         self.add(
             "kube_pod_info",
@@ -68,6 +69,9 @@ class Past:
         if ran:
             self.add("kube_pod_start_time", {first: at(ran[0]), last: None}, **labels)
             self.add("kube_pod_completion_time", {max(first, ran[1] + 1): at(ran[1]), last: None}, **labels)
+            phase = {first: 0, max(first, ran[1] + 1): 1, last: None}
+            self.add("kube_pod_status_phase", phase, **labels, phase="Succeeded")
+        return labels
 
     def job(self, name, start, end=None, *, failed=False, cron_job="", parallelism=1, completions=1):
         labels, since = {"namespace": "default", "job_name": name}, max(0, start + 1)

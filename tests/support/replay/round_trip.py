@@ -23,6 +23,7 @@ class Scraper(SimObserver):
 
     def __init__(self, cluster, seconds, every, gap):
         self.lines, self._cluster, self._evictions, self._times = [], cluster, 0, {}
+        self._started = cluster.clock.now().timestamp()
         cluster.observe(self)
         for second in range(every // 3, seconds, every):  # as in Prometheus, at no round time
             if not gap[0] <= second < gap[1]:
@@ -44,6 +45,7 @@ class Scraper(SimObserver):
         for metric, labels, value in [*self._workloads(), *self._jobs(), *self._nodes(), *self._pods()]:
             for replica in replicas:
                 self.lines.append(f"{series_name(metric, labels | {'instance': replica})} {value} {now:.3f}\n")
+        self.lines.append(f"process_start_time_seconds {self._started} {now:.3f}\n")
         if self._evictions:
             self.lines.append(f'karpenter_pods_eviction_requests_total{{code="200"}} {self._evictions} {now:.3f}\n')
 
@@ -84,6 +86,8 @@ class Scraper(SimObserver):
 
     def _pods(self):
         for pod, labels in self._each(kinds.POD, "pod"):
+            labels["uid"] = pod.metadata.uid
+            yield "kube_pod_status_phase", labels | {"phase": pod.status.phase}, 1
             yield "kube_pod_info", labels | {"node": pod.spec.node_name} | owner_labels(pod, "created_by"), 1
             yield from ((metric, labels, time) for metric, time in self._times.get(pod.metadata.uid, {}).items())
             for container in pod.spec.containers if pod.spec.restart_policy != "Always" else ():
