@@ -34,8 +34,20 @@ def test_what_is_no_manifest_is_named_and_left_out(tmp_path):
     assert len(source.all(kinds.POD)) == 3
     others, charts, patches = (text.replace(f"{tmp_path}/repo/", "") for text in source.omissions)
     assert others.endswith("left out: base/policy.json, chart/Chart.yaml, prod/kustomization.yaml")
-    assert charts.endswith("`helm template` to -f -: chart/templates/web.yaml")
+    assert charts.startswith("the templates of the chart chart are left out")
     assert patches.endswith("`kubectl kustomize` to -f -: ops.yaml, prod/smaller.yaml")
+
+
+def test_a_broken_file_stops_a_folder_only_if_it_is_meant_as_a_manifest(tmp_path):
+    others = {".github/ci.yml": "run: |\n  cat << EOF\nimages:\nEOF\n  fi\n", "tsconfig.json": '{"a": 1 /* b */}}'}
+    source = loaded(tmp_path, {"web.yaml": m.deployment("web", 3)} | others)
+    assert len(source.all(kinds.POD)) == 3
+    assert [name in text for name, text in zip(others, source.omissions, strict=True)] == [True, True]
+    with pytest.raises(InputError, match=r"ci\.yml:\d+: not valid YAML"):
+        load([tmp_path / "repo/.github/ci.yml"])
+    for name, text in (("db.yaml", "# db\nkind: Job\nspec: ["), ("db.json", '{\n  "kind": "Job",\n  "spec": [')):
+        with pytest.raises(InputError, match=rf"{name}:\d+: "):
+            loaded(tmp_path, {name: text})
 
 
 def test_a_workload_that_a_folder_has_twice_is_named(tmp_path):

@@ -47,6 +47,7 @@ DAYTIME, NIGHT = m.cron_trigger("0 9 * * *", "0 17 * * *", 6), m.cron_trigger("0
     [
         (None, [m.hpa("web", 20)], 20),
         (None, [m.hpa("web", 20) | {"apiVersion": "autoscaling/v1"}], 20),
+        (None, [m.hpa("web", 20) | {"apiVersion": "autoscaling/v2beta1"}], 20),
         (7, [m.hpa("web", 2, 10)], 7),
         (70, [m.hpa("web", 2, 10)], 10),
         (0, [m.hpa("web", 2)], 0),
@@ -83,6 +84,7 @@ def test_an_autoscaler_that_is_tried_on_a_dump_adds_to_its_pods(read):
         (m.cron_job("a", "@daily", timeZone="Mars"), "spec.timeZone: 'Mars' is not a time zone"),
         (m.cron_job("a", "@daily", m.job("a", cpu="x")), "spec.jobTemplate.spec.template.spec.containers[0]"),
         (m.limit_range(default={"cpu": "x"}), "spec.limits[0].default.cpu"),
+        (m.rollout("a", "10"), "Rollout a: spec.replicas: expected a whole number, not text"),
         (m.rollout("a", 1, "lots"), "Rollout a: spec.template.spec.containers[0].resources.requests.cpu"),
         (m.custom("a.io/v1", "Farm", "a", groups=[{"template": m.pod_template("a", "x")}]), "spec.groups[0].template"),
         (m.custom("apps/v1", "Deployment", "web", replicas=5), "containers: it is required"),
@@ -106,6 +108,7 @@ SCALED = m.pod_template("app", annotations={"autoscaling.knative.dev/min-scale":
 @pytest.mark.parametrize(
     ("objects", "pods"),
     [
+        ([m.custom("a.io/v1", "App", "a", executor={"instances": "4", "template": TEMPLATE})], {"Deployment/a": 4}),
         ([m.rollout("web", 3)], {"Deployment/web": 3}),
         ([m.rollout("web", None), m.hpa("web", 5, kind="Rollout")], {"Deployment/web": 5}),
         ([m.rollout("web", None), m.hpa("web", 5)], {"Deployment/web": 1}),
@@ -156,6 +159,13 @@ HASHED = m.pod("web-1-a", labels={"rollouts-pod-template-hash": "1"})
     ("objects", "words"),
     [
         ([DATABASE], "left out: Cluster.postgresql.cnpg.io db (3 replicas of 128Gi memory)"),
+        ([DATABASE | {"metadata": {"name": name}} for name in "abcde"], ", e (3 replicas"),
+        ([m.custom("sparkoperator.k8s.io/v1beta2", "SparkApplication", "s")], "may make pods"),
+        ([m.custom("emrcontainers.services.k8s.aws/v1alpha1", "JobRun", "j")], "may make pods"),
+        ([m.custom("eks.aws.upbound.io/v1beta1", "Addon", "a")], "may make pods"),
+        ([m.custom("operator.gatekeeper.sh/v1alpha1", "Gatekeeper", "g")], "may make pods"),
+        ([m.custom("metallb.io/v1beta1", "MetalLB", "m")], "may make pods"),
+        ([m.custom("s3.services.k8s.aws/v1alpha1", "Bucket", "b")], None),
         ([m.deployment("web", 1) | {"kind": "Deploymnet"}], "left out: Deploymnet.apps default/web"),
         ([m.custom("helm.toolkit.fluxcd.io/v2", "HelmRelease", "h", values={"template": TEMPLATE})], "helm template"),
         ([m.custom("a.io/v1", "RunnerTemplate", "t", template=TEMPLATE)], "left out: RunnerTemplate.a.io t"),

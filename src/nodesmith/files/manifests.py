@@ -22,6 +22,7 @@ LARGE_BYTES = 16 * 2**20
 """From this size on, JSON is read a piece at a time."""
 MAX_WHOLE_BYTES = 2**30
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
+_MEANT_AS_OBJECT = re.compile(rb'(^\W{0,3}|[{,]\s*"?)(apiVersion|kind)"? *:', re.MULTILINE)
 _OF_OBJECTS = {"apiVersion", "kind", "spec"}
 _TEMPLATED = re.compile(r"\{\{-? *(\$?\.[A-Z]|include |template )")
 _RENDER = "if this is a Helm template, render it first with `helm template`"
@@ -117,7 +118,16 @@ def read_objects(
                 yield from ((stream.name, found) for found in _streamed(head, stream))
                 continue
             stream.limit(MAX_WHOLE_BYTES, " for a file that is not JSON in UTF-8; `kubectl get -o json` writes that")
-            documents = _documents(stream.name, b"".join((head, *iter(partial(stream.read, LARGE_BYTES), b""))))
+            data = b"".join((head, *iter(partial(stream.read, LARGE_BYTES), b"")))
+        try:
+            documents = _documents(stream.name, data)
+        except InputError as error:
+            if not (skip and isinstance(file, FoundFile)) or _MEANT_AS_OBJECT.search(data.replace(b"\0", b"")):
+                raise
+            cause = str(error).removeprefix(f"{file}:")
+            skip(file, f"this is broken (line {cause}) but seems to be no manifest, so it is left out")
+            continue
+        del data
         for document in documents:
             if skip and isinstance(file, FoundFile) and _is_something_else(document.value):
                 skip(file, "these hold something other than Kubernetes objects, which is left out")

@@ -12,7 +12,7 @@ from nodesmith.files.yaml_documents import read_yaml
 _KUSTOMIZATIONS = ("kustomization.yaml", "kustomization.yml")
 _PATCH_LISTS = ("patches", "patchesStrategicMerge", "patchesJson6902")
 _PATCHES = "these are Kustomize's patches, which are not applied; pipe the output of `kubectl kustomize` to -f -"
-_CHARTS = "these are templates of Helm charts, which are left out; pipe the output of `helm template` to -f -"
+_CHARTS = "the templates of the chart {} are left out; pipe the output of `helm template` to -f -"
 
 
 def unrendered(files: Sequence[str]) -> dict[str, str]:
@@ -20,8 +20,9 @@ def unrendered(files: Sequence[str]) -> dict[str, str]:
     found = {Path(file).resolve(): file for file in files if isinstance(file, FoundFile)}
     templates = {path.parent / "templates" for path in found if path.name == "Chart.yaml"}
     patches = {patch for path in found if path.name in _KUSTOMIZATIONS for patch in _patches(path)}
-    of_charts = (file for path, file in found.items() if templates and not templates.isdisjoint(path.parents))
-    return dict.fromkeys(of_charts, _CHARTS) | {file: _PATCHES for path, file in found.items() if path in patches}
+    in_charts = ((file, above) for path, file in found.items() for above in path.parents if above in templates)
+    of_charts = {file: _CHARTS.format(above.parent) for file, above in in_charts} if templates else {}
+    return of_charts | {file: _PATCHES for path, file in found.items() if path in patches}
 
 
 def _patches(kustomization: Path) -> Iterator[Path]:

@@ -1,7 +1,7 @@
 """The drift of a loaded cluster's NodeClaims, as the controllers would judge it after the input's edits."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -46,7 +46,10 @@ def mark_drift(objects: ObjectsByKind, given: GivenObjects, originals: _Pools, w
 def _judge_drift(objects: ObjectsByKind, given: GivenObjects, pools: _Pools, hashes: Mapping[str, str]) -> None:
     """Judges drift from pools and classes. `hashes` are those that the edited pools had before."""
     criteria = {name: drift_criteria(pool) for name, pool in pools.items()}
-    class_kind, of_classes = given.class_kind, dict(_class_drift(given))
+    class_kind, of_classes = (
+        given.class_kind,
+        dict(class_drift(given.class_edits(), given.class_kind.name, given.provider)),
+    )
     for claim in objects.all(kinds.NODE_CLAIM):
         of_pool, recorded = criteria.get(claim.pool_name), recorded_drift(claim)
         if not (of_pool and claim.status.provider_id and class_kind.is_named_by(claim.class_ref)) or claim.deleting:
@@ -77,12 +80,13 @@ def _judge_daemons(objects: ObjectsByKind, pools: _Pools) -> None:
                 objects.put(kinds.NODE_CLAIM, with_drift(claim, verdict, objects.now))
 
 
-def _class_drift(given: GivenObjects) -> Iterator[tuple[str, Reason]]:
+def class_drift(
+    edits: Iterable[tuple[str, NodeClass, NodeClass]], kind: str, provider: OfflineProvider
+) -> Iterator[tuple[str, Reason]]:
     """Yields, by name, the node classes that a later file changes in a way that drifts their claims."""
-    kind = given.class_kind.name
-    for name, old, new in given.class_edits():
+    for name, old, new in edits:
         with suppress(ValueError):  # an amount that cannot be read, which has a warning of its own
-            if (after := spec_hash(new, given.provider)) and after != spec_hash(old, given.provider):
+            if (after := spec_hash(new, provider)) and after != spec_hash(old, provider):
                 yield name, Reason("NodeClassDrift", f"the spec of {kind} {name} has changed", f"{kind.lower()}/{name}")
 
 

@@ -47,6 +47,7 @@ SEVERITIES: dict[str, Severity] = {
     "ValueNotInCatalogue": "notice",
     "OldVersion": "notice",
     "NotChecked": "notice",
+    "NotUnderstood": "notice",
 }
 
 

@@ -11,6 +11,7 @@ from nodesmith.inputs.findings import Path, Problem, field_name, nearest
 from nodesmith.inputs.gates import GATED
 from nodesmith.inputs.items import InputObject, pod_spec_path
 from nodesmith.inputs.schemas import definition_of, misplaced, misspelled, unknown_fields
+from nodesmith.inputs.stand_ins import StandIn, is_like_a_deployment
 
 WARNINGS_SHOWN = 10
 _PLACEMENT = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints", "priorityClassName")
@@ -38,6 +39,8 @@ def ignored_fields(items: Iterable[InputObject]) -> list[str]:
 
 def _warnings(item: InputObject) -> Iterator[str]:
     manifest = item.manifest
+    if isinstance(manifest, StandIn) and is_like_a_deployment(manifest.written.body):
+        manifest = manifest.written
     ours = item.kind in (kinds.NODE_POOL, *GATED) or isinstance(item.view, NodeClass)
     if ours and (definition := definition_of(manifest.body)):
         faults = list(unknown_fields(manifest.body, definition))
@@ -56,6 +59,8 @@ def workload_field_problems(body: Json) -> Iterator[Problem]:
 
     Without Kubernetes' own schemas, no others can be judged.
     """
+    if is_like_a_deployment(body):
+        body = body | {"apiVersion": kinds.DEPLOYMENT.api_version, "kind": kinds.DEPLOYMENT.name}
     kind, home = str(body.get("kind")), pod_spec_path(body)
     if home or str(body.get("apiVersion")).startswith(("autoscaling/", "keda.sh/")):
         yield from _near_misses(body, ("spec",), _COUNTS.get(kind, ()))

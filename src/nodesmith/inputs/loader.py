@@ -29,9 +29,9 @@ from nodesmith.inputs.assumptions import assumed_objects, complete_dump
 from nodesmith.inputs.autoscaling import warn_of_autoscalers
 from nodesmith.inputs.catalogue import CatalogueChoice, InputCatalogue, catalogue_request, choose_catalogue
 from nodesmith.inputs.items import InputObject, Warn, first_problem, pod_spec_path, ready_class
+from nodesmith.inputs.old_versions import upgraded
 from nodesmith.inputs.other_kinds import OtherKinds, group_of, is_modelled
 from nodesmith.inputs.reading import RawInput
-from nodesmith.inputs.v1beta1 import upgraded
 from nodesmith.inputs.workloads import is_shape_only
 from nodesmith.providers import bundled
 from nodesmith.providers.host import ProviderFactory
@@ -65,6 +65,7 @@ class Loader:
         self.class_kind, self.provider = provider_of([*current, *later], warn)
         self._other_kinds = OtherKinds([*current, *later], raw.pods.values(), self.class_kind, self._omit)
         self.manifests = self._other_kinds.replaced(current)
+        self.not_understood = self._other_kinds.not_understood
 
     def converted(self, manifests: Sequence[Manifest]) -> list[Manifest]:
         """Returns some of the later manifests, in the versions and kinds that are modelled."""
@@ -131,6 +132,13 @@ class Loader:
         chosen = choose_catalogue(everything, request, catalogue or self._raw.catalogue, self.provider, domains)
         return InitialObjects([*assumed, *items], assumed, chosen)
 
+    def catalogue_for(
+        self, items: Sequence[InputObject], given: CatalogueChoice, zones: Sequence[str]
+    ) -> InputCatalogue:
+        """Returns the catalogue that some of the completed objects would have alone. It repeats no warning."""
+        request = catalogue_request(items, zones, lambda warning: None)
+        return choose_catalogue(items, request, given or self._raw.catalogue, self.provider)
+
 
 def provider_of(manifests: Sequence[Manifest], warn: Warn) -> tuple[Kind[NodeClass], OfflineProvider]:
     """Returns the one kind of node class that is served, and the offline part of its provider.
@@ -174,6 +182,8 @@ def _kind_of(manifest: Manifest) -> Kind[Object] | None:
 
 def _item(manifest: Manifest, kind: Kind[Object]) -> InputObject:
     body = without_nulls(manifest.body)
+    if kind in _ALSO_SERVED:
+        body = body | {"apiVersion": kind.api_version}
     try:
         view = read_object(kind.type, body)
         if kind is kinds.NODE_POOL and not view.metadata.uid:  # no API server would take a value of the wrong type

@@ -59,6 +59,8 @@ class LoadedCluster:
     """Those of the notices that tell of objects that are left out, or read only in part."""
     not_of_a_replay: Sequence[str]
     """Those that do not apply where a history says which pods there are."""
+    not_understood: Sequence[Manifest]
+    """The objects that may make pods, and were left out for want of a template."""
 
     @property
     def class_kind(self) -> Kind[NodeClass]:
@@ -137,6 +139,7 @@ def build_model(
         stand_ins=[manifest for manifest in loader.manifests if isinstance(manifest, StandIn)],
         omissions=loader.omissions,
         not_of_a_replay=loader.not_of_a_replay,
+        not_understood=loader.not_understood,
     )
 
 

@@ -13,13 +13,20 @@ from nodesmith.api.unstructured import mapping_at
 from nodesmith.files.manifests import Manifest
 from nodesmith.inputs.items import Warn
 from nodesmith.inputs.podless import makes_no_pods
-from nodesmith.inputs.stand_ins import StandIn, place_of, referred_workload, scaled_down, stand_ins
+from nodesmith.inputs.stand_ins import (
+    StandIn,
+    is_like_a_deployment,
+    place_of,
+    referred_workload,
+    scaled_down,
+    stand_ins,
+)
 
 _MODELLED = {kind.name: kind.group for kind in kinds.KNOWN}
-_READ_IN_FULL = ("Rollout", "ReplicationController", "DeploymentConfig", "CloneSet")
 _LIMITING_KINDS = ("VerticalPodAutoscaler",)
 _LIMITING_GROUPS = ("karpenter.sh", "autoscaling.x-k8s.io")
 _STORES_TEMPLATES = re.compile(r"(Template|Definition|Composition|Runtime|RuntimeConfig|Policy|Revision)$")
+_NOT_UNDERSTOOD = "these may make pods, but are not understood and so left out"
 _RENDERED_BY = {
     ("kustomize.config.k8s.io", "Kustomization"): "kubectl kustomize",
     ("kustomize.config.k8s.io", "Component"): "kubectl kustomize",
@@ -49,6 +56,8 @@ class OtherKinds:
     ) -> None:
         """`manifests` are all that the input has, and `pods` those of its pods that have none."""
         self._manifests, self._pods, self._class_kind, self._warn = manifests, pods, class_kind, warn
+        self.not_understood: list[Manifest] = []
+        """The objects that may make pods, and were left out for want of a template."""
 
     def replaced(self, manifests: Sequence[Manifest]) -> list[Manifest]:
         """Returns the modelled objects and node classes, with stand-ins in the place of the others that have any."""
@@ -65,10 +74,13 @@ class OtherKinds:
                 scale_down = mapping_at(manifest.body, ("spec", "workloadRef")).get("scaleDown", "never")
                 if outcome and scale_down != "never" and (referred := referred_workload(manifest, self._modelled)):
                     emptied.add(place_of(referred))
+        self.not_understood += left_out.get(_NOT_UNDERSTOOD, ())
         for why, objects in left_out.items():
             self._warn(f"{why}: {'; '.join(_by_kind(objects))}")
-        guessed = (found for found in kept if isinstance(found, StandIn) and found.written.kind not in _READ_IN_FULL)
-        if counts := some(map(_counted, guessed)):
+        guessed = (
+            found for found in kept if isinstance(found, StandIn) and not is_like_a_deployment(found.written.body)
+        )
+        if counts := _each(map(_counted, guessed)):
             self._warn(f"these are read by their pod templates alone, without what their operators add: {counts}")
         return [scaled_down(found) if place_of(found) in emptied else found for found in kept] if emptied else kept
 
@@ -86,12 +98,12 @@ class OtherKinds:
             return () if is_dumped else "these keep the pods that they have, and their manifests are not applied"
         if is_dumped and self._has_dumped_pods:
             return "these are not understood, so of any pods that they make only the dump's count"
-        is_custom = ("." in group or kind in _READ_IN_FULL) and not _STORES_TEMPLATES.search(kind)
+        is_custom = ("." in group or is_like_a_deployment(manifest.body)) and not _STORES_TEMPLATES.search(kind)
         if is_custom and manifest.name and (found := stand_ins(manifest, self._modelled)):
             return found
         if mapping_at(manifest.body, ("spec", "workloadRef")):
             return "these are left out, as what their workloadRef names is not in the input"
-        return "these may make pods, but are not understood and so left out"
+        return _NOT_UNDERSTOOD
 
     def _has_dependents(self, manifest: Manifest) -> bool:
         kind, namespace, name = place_of(manifest)
@@ -124,7 +136,15 @@ def _by_kind(manifests: Iterable[Manifest]) -> Iterator[str]:
     grouped: dict[str, list[Manifest]] = {}
     for manifest in manifests:
         grouped.setdefault(".".join(filter(None, (manifest.kind, group_of(manifest)))), []).append(manifest)
-    return (f"{kind} {some(map(_named, found))}" for kind, found in grouped.items())
+    for kind, found in grouped.items():
+        # Nearly every folder has a kustomization.yaml, and the files that it lists there are read anyway.
+        listed = some if kind.endswith(".kustomize.config.k8s.io") else _each
+        yield f"{kind} {listed(map(_named, found))}"
+
+
+def _each(names: Iterable[str]) -> str:
+    """Lists them all, since any one may be the cluster's largest workload."""
+    return ", ".join(dict.fromkeys(names))
 
 
 def _key(manifest: Manifest) -> str:

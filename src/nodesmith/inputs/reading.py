@@ -67,7 +67,7 @@ def _repeats(paths: Sequence[str | Path], manifests: Sequence[Manifest]) -> Iter
         for m in manifests
         if m.file in folders and m.name and (m.kind == kinds.NODE_POOL.name or pod_spec_path(m.body))
     )
-    if repeated := some(f"{kind} {key}" for (_, kind, key), count in counts.items() if count > 1):
+    if repeated := ", ".join(f"{kind} {key}" for (_, kind, key), count in counts.items() if count > 1):
         yield f"these are in the folder more than once, and only the last of each counts: {repeated}"
 
 

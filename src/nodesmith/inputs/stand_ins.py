@@ -14,7 +14,8 @@ from nodesmith.api.unstructured import mapping_at, merged, without_nulls
 from nodesmith.files.documents import Step
 from nodesmith.files.manifests import Manifest
 
-_COUNTS = ("replicas", "count", "size", "parallelism", "minReplicas", "minReplicaCount", "minRunners")
+_COUNTS = ("replicas", "instances", "count", "size", "parallelism", "minReplicas", "minReplicaCount", "minRunners")
+_WHOLE = re.compile("-?[0-9]{1,18}")
 _KNATIVE_COUNTS = ("autoscaling.knative.dev/min-scale", "autoscaling.knative.dev/minScale")
 _KEPT_AS_WRITTEN: dict[Kind[Object], tuple[str, ...]] = {
     kinds.JOB: ("backoffLimit", "activeDeadlineSeconds", "podFailurePolicy", "suspend"),
@@ -23,10 +24,22 @@ _KEPT_AS_WRITTEN: dict[Kind[Object], tuple[str, ...]] = {
     kinds.DAEMON_SET: (),
 }
 _OF_A_SCHEDULE = ("schedule", "timeZone", "concurrencyPolicy", "startingDeadlineSeconds", "suspend")
+_LIKE_DEPLOYMENTS = (
+    ("argoproj.io", "Rollout"),
+    ("", "ReplicationController"),
+    ("", "DeploymentConfig"),
+    ("apps.openshift.io", "DeploymentConfig"),
+    ("apps.kruise.io", "CloneSet"),
+)
 
 Path = tuple[Step, ...]
 Place = tuple[str, str, str]
 """A kind, a namespace and a name."""
+
+
+def is_like_a_deployment(body: Json) -> bool:
+    """Whether its kind is known to have a Deployment's `replicas` and `template`, so that mistakes can be told."""
+    return (str(body.get("apiVersion")).rpartition("/")[0], body.get("kind")) in _LIKE_DEPLOYMENTS
 
 
 def place_of(manifest: Manifest) -> Place:
@@ -108,7 +121,7 @@ def _templates(value: Any, path: Path, pods: int) -> Iterator[_Template]:
         for index, item in enumerate(value):
             yield from _templates(item, (*path, index), pods)
     elif isinstance(value, dict) and not {"apiVersion", "kind", "metadata"} <= value.keys():  # no whole object
-        each = next((value[name] for name in _COUNTS if type(value.get(name)) is int), 1)
+        each = next((int(value[name]) for name in _COUNTS if name in value and _WHOLE.fullmatch(str(value[name]))), 1)
         for name, part in value.items():
             # A LeaderWorkerSet's size is that of a group with its one leader.
             own = 1 if name == "leaderTemplate" else each - ("leaderTemplate" in value)
@@ -167,7 +180,8 @@ def _workload(written: Manifest, found: _Template) -> tuple[Kind[Object], Json]:
     if kind is not kinds.JOB:
         spec["selector"] = {"matchLabels": mapping_at(found.body, ("metadata", "labels"))}
         if kind is not kinds.DAEMON_SET and (found.pods != 1 or "replicas" in found.holder):
-            spec["replicas"] = found.pods
+            is_as_written = is_like_a_deployment(written.body) and "replicas" in found.holder
+            spec["replicas"] = found.holder["replicas"] if is_as_written else found.pods  # a bad value is then named
         return kind, spec | {"strategy": _strategy(found.holder) if kind is kinds.DEPLOYMENT else None}
     template = merged(found.body, {"spec": {"restartPolicy": "OnFailure" if restarts == "OnFailure" else "Never"}})
     spec |= {"template": template, "parallelism": found.pods, "completions": found.pods}

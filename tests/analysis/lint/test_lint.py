@@ -244,7 +244,6 @@ SOUND = [
     [applied_as(m.pool(), m.pool())],
     [m.pool(limits=None, template={"taints": None}, settings={"drain-timeout": "5m"})],
     [m.pool(template={"nodeClassRef": {"group": "eks.amazonaws.com", "kind": "NodeClass", "name": "default"}})],
-    [{"apiVersion": "container.example.com/v1", "kind": "NodePool", "metadata": {"name": "a"}, "spec": {"size": 1}}],
     [m.pool(replicas=3, limits={"nodes": 4}), WEB],
     [m.pool(), m.overlay("o", capacity={"a/b": "2"}), m.deployment("web", 1, requests={"a/b": "1"})],
     [m.pool(), WEB, m.buffer("b", deployment="web", percentage=50)],

@@ -37,6 +37,7 @@ from nodesmith.inputs.gates import ALL_GATES_ON, add_gated_objects, gate_notices
 from nodesmith.inputs.ignored_fields import workload_field_problems
 from nodesmith.inputs.items import Warn
 from nodesmith.inputs.model import LoadedCluster, build_model
+from nodesmith.inputs.old_versions import converted
 from nodesmith.inputs.reading import read_files
 from nodesmith.inputs.schemas import (
     RENAMED,
@@ -46,7 +47,6 @@ from nodesmith.inputs.schemas import (
     definitions,
     unknown_fields,
 )
-from nodesmith.inputs.v1beta1 import converted, is_v1beta1
 from nodesmith.planning.observed import ObservedState
 from nodesmith.planning.policy import Policy
 from nodesmith.planning.pools import launchable_pools
@@ -55,6 +55,12 @@ from nodesmith.providers import bundled
 
 LAST_APPLIED = ("metadata", "annotations", "kubectl.kubernetes.io/last-applied-configuration")
 _GROUPS = (kinds.NODE_POOL.group, *(factory.class_kind.group for factory in bundled.FACTORIES.values()))
+_NOT_UNDERSTOOD = Problem(
+    "NotUnderstood",
+    (),
+    "it may make pods, but has no pod template that can be read, so it is left out",
+    "to count its pods, add a StatefulSet of their size, or start from a dump",
+)
 
 
 def lint(
@@ -86,6 +92,7 @@ def lint(
             findings.append(Problem("PodsRefused", rejection.path, rejection.problem, fix).found_in(rejection.manifest))
         elif (rejection.manifest.file, rejection.manifest.line) not in faulted:
             findings.append(_rejected(rejection.manifest, rejection.path, rejection.problem))
+    findings += (_NOT_UNDERSTOOD.found_in(manifest) for manifest in source.not_understood)
     told = {(finding.object, finding.field) for finding in findings}
     findings += (found for found in _unsupported(source) if (found.object, found.field) not in told)
     policy = posted_policy(source.cluster).with_gates(gates or {})
@@ -147,7 +154,7 @@ def _catalogue_problems(pool: NodePool, source: LoadedCluster, manifests: Manife
 def check_object(written: Manifest) -> Iterator[Finding]:
     if written.kind == kinds.NODE_CLAIM.name and is_dumped(written):
         return  # the controller wrote it, the server took it, and nobody can change it
-    manifest = converted(written) if is_v1beta1(written) else written
+    manifest = converted(written)
     if (version := manifest.body["apiVersion"]) != written.body["apiVersion"]:
         problem = f"{written.body['apiVersion']} is no longer served, so its {version} form is checked"
         yield Problem("OldVersion", ("apiVersion",), problem, f"migrate it to {version}").found_in(written)

@@ -1,4 +1,4 @@
-"""Karpenter's v1beta1 objects in their v1 form. What is malformed is passed on as it is, for later checks to name."""
+"""Objects of old API versions in their current form. What is malformed is passed on, for later checks to name."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +13,17 @@ from nodesmith.inputs.items import Warn
 from nodesmith.providers import bundled
 
 _CLASS = bundled.FACTORIES[bundled.DEFAULT].class_kind
+_SAME_FIELDS = {
+    (version, kind.name): kind.api_version
+    for kind, versions in (
+        (kinds.HPA, ("autoscaling/v2beta1", "autoscaling/v2beta2")),
+        (kinds.CRON_JOB, ("batch/v1beta1", "batch/v2alpha1")),
+        (kinds.RUNTIME_CLASS, ("node.k8s.io/v1beta1",)),
+        (kinds.NETWORK_POLICY, ("extensions/v1beta1",)),
+    )
+    for version in versions
+}
+"""The current version of each old one that differs from it in no field that is read."""
 
 
 def is_v1beta1(manifest: Manifest) -> bool:
@@ -21,7 +32,9 @@ def is_v1beta1(manifest: Manifest) -> bool:
 
 
 def converted(manifest: Manifest) -> Manifest:
-    """Returns a v1beta1 manifest in its v1 form, with the original's lines, and any other as it is."""
+    """Returns a manifest of an old version in its current form, with the original's lines, and any other as it is."""
+    if current := _SAME_FIELDS.get((manifest.body["apiVersion"], manifest.kind)):
+        return replace(manifest, body=manifest.body | {"apiVersion": current})
     if not is_v1beta1(manifest):
         return manifest
     spec = _part(manifest.body, "spec")
@@ -32,14 +45,15 @@ def converted(manifest: Manifest) -> Manifest:
 
 
 def upgraded(manifests: Sequence[Manifest], warn: Warn) -> list[Manifest]:
-    """Returns all the manifests in v1, with the kubelet settings of pools moved to their classes."""
-    old = list(filter(is_v1beta1, manifests))
+    """Returns all the manifests in current versions, with the kubelet settings of pools moved to their classes."""
+    old = [m for m in manifests if is_v1beta1(m) or (m.body["apiVersion"], m.kind) in _SAME_FIELDS]
     if not old:
         return list(manifests)
-    warn(f"converted from v1beta1, which a cluster no longer serves: {some(f'{m.kind} {m.name}' for m in old)}")
+    versions = " and ".join(sorted({m.body["apiVersion"].rpartition("/")[2] for m in old}))
+    warn(f"converted from {versions}, which a cluster no longer serves: {some(f'{m.kind} {m.name}' for m in old)}")
     classes = {manifest.name for manifest in manifests if manifest.kind == _CLASS.name}
     kubelets: dict[str, Json] = {}
-    for pool in old:
+    for pool in filter(is_v1beta1, old):
         template = _part(pool.body, "spec", "template", "spec")
         name, kubelet = str(_part(template, "nodeClassRef").get("name")), _part(template, "kubelet")
         if kubelet and (name not in classes or kubelets.setdefault(name, kubelet) != kubelet):
