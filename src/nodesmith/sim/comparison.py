@@ -36,7 +36,8 @@ def compare(
     files = {AS_GIVEN: base} | {name: [*base, *rereadable(more)] for name, more in (variants or {}).items()}
     prices = (None, *dict.fromkeys(eviction_prices))
     runs = [ComparedRun(_name(variant, price), variant, price) for variant in files for price in prices]
-    calls = [options | {"paths": files[run.variant], "eviction_price": run.eviction_price} for run in runs]
+    inputs = {name: {"paths": own, "variant": set(map(str, own)).difference(base)} for name, own in files.items()}
+    calls = [options | inputs[run.variant] | {"eviction_price": run.eviction_price} for run in runs]
     shares, warned = [0.0] * len(runs), set[str]()
     untold: list[str] = []
     with closing(run_in_parallel(calls, jobs or usable_cores())) as messages:

@@ -1,7 +1,7 @@
 """A whole simulation, from files to its outcome."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -44,10 +44,14 @@ def simulate(
     min_values_policy: str | None = None,
     ignore_dra_requests: bool | None = None,
     eviction_price: EvictionPrice | None = None,
+    variant: Collection[str] = (),
     on_progress: Callable[[float], None] = lambda share: None,
     on_warning: Callable[[str], None] = lambda warning: None,
 ) -> Outcome:
-    """Does what `nodesmith simulate` does. It runs an event loop of its own, and raises InputError."""
+    """Does what `nodesmith simulate` does. It runs an event loop of its own, and raises InputError.
+
+    `variant` names those of the files that are tried on the cluster that the others describe.
+    """
     warnings: list[str] = []
 
     def warn(warning: str) -> None:
@@ -84,7 +88,7 @@ def simulate(
                 recorded=summarize_recorded(spec.recorded, seconds, spec.duration) if spec and spec.recorded else None,
             )
 
-    setup = read_setup(paths, catalogue, warn)
+    setup = read_setup(paths, catalogue, warn, variant)
     setup = setup if eviction_price is None else _with_eviction_price(setup, eviction_price)
     seconds = _seconds(setup, duration)
     pools = (pool for _, pool in of_kind(setup.items, kinds.NODE_POOL) if setup.class_kind.is_named_by(pool.class_ref))

@@ -1,7 +1,7 @@
 """The input of a simulation, checked for size and fitted to the simulated controllers, and the cluster at its start."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,14 +19,16 @@ from nodesmith.api.core.workloads import Deployment, Job, ReplicaSet, StatefulSe
 from nodesmith.api.karpenter import NodeClass, NodePool
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET, STATEFUL_SET, Kind
 from nodesmith.api.meta import Json, Object
-from nodesmith.api.reasons import some
+from nodesmith.api.reasons import Reason, some
 from nodesmith.api.unstructured import merged
 from nodesmith.api.unsupported import as_warning, refusals
 from nodesmith.cluster.buffers import BufferRequest, buffer_request, source_of
+from nodesmith.cluster.catalogue import InstanceType
 from nodesmith.files.errors import InputError
 from nodesmith.inputs.admission import admitted_items
 from nodesmith.inputs.assumptions import dump_time, read_time
 from nodesmith.inputs.catalogue import InputCatalogue, with_open_pools
+from nodesmith.inputs.drift import class_drift
 from nodesmith.inputs.ignored_fields import ignored_fields
 from nodesmith.inputs.items import InputObject, Warn, of_kind
 from nodesmith.inputs.loader import Loader
@@ -39,6 +41,7 @@ from nodesmith.providers.bundled import CLASS_KINDS
 from nodesmith.sim.apiserver.server import ApiServer
 from nodesmith.sim.cluster.cluster import SimCluster, apply_items, give_claim
 from nodesmith.sim.loop import VirtualClock
+from nodesmith.sim.overrides import classes_assumed_without, versions_of
 from nodesmith.sim.run_times import with_run_times
 from nodesmith.sim.scenario import schema
 from nodesmith.sim.scenario.edits import Applied
@@ -47,6 +50,7 @@ from nodesmith.sim.scenario.reading import Scenario, TracedPod, is_scenario, rea
 from nodesmith.sim.scenario.recorded import without_replayed
 from nodesmith.sim.scheduler.others import serve_other_schedulers
 from nodesmith.sim.scheduler.scheduler import SchedulerMode
+from nodesmith.sim.usable import usable_items
 
 
 @dataclass(frozen=True)
@@ -62,25 +66,37 @@ class SimulationInput:
     catalogue: InputCatalogue
     start: datetime
     all_items: Sequence[InputObject]  # with those that steps bring
+    variant: Collection[str]
+    """The names of the files that only this run has."""
+    first_types: Mapping[str, Sequence[InstanceType]]
+    """By name, what each overridden node class launched before."""
+    drifted_classes: Mapping[str, Reason]
 
 
-def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: Warn) -> SimulationInput:
-    """Loads the files, and the scenario among them. Raises InputError."""
+def read_setup(
+    paths: Sequence[str | Path], catalogue: str | Path | None, warn: Warn, variant: Collection[str] = ()
+) -> SimulationInput:
+    """Loads the files, and the scenario among them. `variant` names those that are a variant's. Raises InputError."""
     raw = read_files(paths, share_pods=False)
     class_names = {kind.name for kind in CLASS_KINDS}  # a canary's classes are in the scenario's group
     scripts = [found for found in raw.manifests if is_scenario(found) and found.kind not in class_names]
     if scenario := read_scenario(scripts):
         check_scenario_size(scenario)
+    if any(script.file in variant for script in scripts):  # its nodes are laid out for the variant's own objects
+        variant = ()
     entries = [entry for entry in scenario.entries if isinstance(entry.action, schema.Apply)] if scenario else []
     nodes = list(named_nodes(scenario)) if scenario else []
     raw.manifests = [manifest for manifest in raw.manifests if manifest not in scripts]
     if scenario and scenario.spec.recorded:
         raw.manifests, raw.taken_at = without_replayed(raw.manifests, scenario.spec.recorded), None
     loader = Loader(raw, warn, [manifest for entry in entries for manifest in entry.manifests])
-    items = list(with_jobs_frozen(list(with_shapes_as_templates(loader.select(loader.manifests))), warn))
+    items = list(usable_items(loader, loader.manifests, warn))
+    items = [*classes_assumed_without(variant, items, loader.class_kind), *items]
+    items = list(with_jobs_frozen(list(with_shapes_as_templates(items)), warn))
     items = list(with_daemons_admitted(list(with_run_times(items, warn))))
     start = _start(scenario, raw.taken_at or dump_time(items))
-    applied = {entry: list(with_run_times(loader.select(loader.converted(entry.manifests)), warn)) for entry in entries}
+    applied = {entry: list(usable_items(loader, loader.converted(entry.manifests), warn)) for entry in entries}
+    applied = {entry: list(with_run_times(more, warn)) for entry, more in applied.items()}
     later = [item for more in applied.values() for item in more]
     if not (items or later):
         raise InputError("nothing to simulate: the input has no NodePool, node or workload")
@@ -92,25 +108,44 @@ def read_setup(paths: Sequence[str | Path], catalogue: str | Path | None, warn: 
     items, _, chosen = loader.complete(items, catalogue, later=later, other_nodes=names, zones=zones)
     items = list(with_open_pools(_without_repeated_pods(items), chosen.missing_labels))
     applied = {entry: list(with_open_pools(more, chosen.missing_labels)) for entry, more in applied.items()}
-    return SimulationInput(items, scenario, applied, loader.class_kind, chosen, start, [*items, *later])
+    versions = versions_of(items, variant)
+    class_edits = list(versions.class_edits())
+    before = loader.catalogue_for(versions.first, catalogue, zones) if class_edits else chosen
+    return SimulationInput(
+        items=items,
+        scenario=scenario,
+        applied=applied,
+        class_kind=loader.class_kind,
+        catalogue=chosen,
+        start=start,
+        all_items=[*items, *later],
+        variant=variant,
+        first_types={name: before.of_class(name) for name, _, _ in class_edits},
+        drifted_classes=dict(class_drift(class_edits, loader.class_kind.name, loader.provider)),
+    )
 
 
 def build_cluster(setup: SimulationInput, seed: int, scheduler: SchedulerMode, warn: Warn) -> SimCluster:
     """Returns the cluster at the start. Call it within `run_virtual`, at time 0. Raises InputError."""
     clock, random, catalogue = VirtualClock(setup.start), Random(f"cluster {seed}"), setup.catalogue
     cluster = SimCluster(clock, random, catalogue.types, class_kind=setup.class_kind, scheduler=scheduler)
-    cluster.provider.types_by_class = catalogue.by_class
+    cluster.provider.types_by_class = {**catalogue.by_class, **setup.first_types}
     if setup.scenario:
         specs = [pool.spec.template.spec for _, pool in of_kind(setup.all_items, kinds.NODE_POOL)]
         specs += [claim.spec for _, claim in of_kind(setup.all_items, kinds.NODE_CLAIM)]
         apply_world(cluster, setup.scenario, [taint.key for spec in specs for taint in spec.startup_taints or ()])
     limit_counts(cluster.server)
     serve_other_schedulers(cluster.scheduler.queue, setup.all_items, warn)
-    apply_items(cluster, setup.items)
-    first_versions = {pool.name: pool for _, pool in of_kind(reversed(setup.items), kinds.NODE_POOL)}
-    claim_bare_nodes(cluster, partial(give_claim, cluster), setup.class_kind, first_versions, warn)
+    first, later = versions_of(setup.items, setup.variant)
+    apply_items(cluster, first)
+    claim_bare_nodes(cluster, partial(give_claim, cluster), setup.class_kind, {}, warn)
     if setup.scenario:
         add_initial_nodes(cluster, setup.scenario)
+    cluster.provider.types_by_class = catalogue.by_class
+    apply_items(cluster, later)
+    for claim in cluster.all(kinds.NODE_CLAIM):
+        if claim.status.provider_id and (why := setup.drifted_classes.get(claim.class_ref.name)):
+            cluster.provider.drifted[claim.status.provider_id] = why
     return cluster
 
 

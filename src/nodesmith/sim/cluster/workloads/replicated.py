@@ -33,8 +33,14 @@ class DeploymentController(WorkloadController[Deployment]):
     def __init__(self, context: SimContext) -> None:
         super().__init__(context, DEPLOYMENT)
         self._recreating: dict[str, None] = {}
+        self._first_templates: dict[str, Json] = {}  # by UID, until the first reconcile
+        context.server.subscribe(DEPLOYMENT, self._note_first_template)
         context.server.subscribe(REPLICA_SET, self._replica_set_changed)
         context.server.subscribe(kinds.POD, self._resume_recreating)
+
+    def _note_first_template(self, old: Deployment | None, new: Deployment | None) -> None:
+        if new and old is None and not is_shape_only(new):
+            self._first_templates[new.metadata.uid] = self.template_of(new)
 
     def _resume_recreating(self, old: Pod | None, new: Pod | None) -> None:
         # A ReplicaSet's status says nothing of terminating pods.
@@ -48,7 +54,8 @@ class DeploymentController(WorkloadController[Deployment]):
     def reconcile(self, owner: Deployment) -> None:
         if is_shape_only(owner):  # a snapshot's, whose pods are replaced by copies
             return
-        sets = self.server.ownership.owned(owner.metadata.uid, REPLICA_SET) or self._restore_missing(owner)
+        first = self._first_templates.pop(owner.metadata.uid, None)
+        sets = self.server.ownership.owned(owner.metadata.uid, REPLICA_SET) or self._restore_missing(owner, first)
         sets.sort(key=lambda found: -self.context.seconds_since(found.metadata.creation_timestamp))
         template = _unhashed(self.template_of(owner))
         matching = (s for s in sets if _unhashed(self.server.body(REPLICA_SET, s.key)["spec"]["template"]) == template)
@@ -112,7 +119,7 @@ class DeploymentController(WorkloadController[Deployment]):
         if replica_set.spec.replicas != replicas:
             self.server.patch(REPLICA_SET, replica_set.key, {"spec": {"replicas": replicas}}, WORKLOADS)
 
-    def _replica_set(self, owner: Deployment, suffix: str) -> Json:
+    def _replica_set(self, owner: Deployment, suffix: str, template: Json | None = None) -> Json:
         spec, label = self.server.body(DEPLOYMENT, owner.key)["spec"], {TEMPLATE_HASH: suffix}
         return {
             "metadata": {
@@ -124,12 +131,12 @@ class DeploymentController(WorkloadController[Deployment]):
                 "replicas": 0,
                 "minReadySeconds": owner.spec.min_ready_seconds,
                 "selector": merged(spec.get("selector"), {"matchLabels": label}),
-                "template": merged(spec["template"], {"metadata": {"labels": label}}),
+                "template": merged(template or spec["template"], {"metadata": {"labels": label}}),
             },
         }
 
-    def _restore_missing(self, owner: Deployment) -> list[ReplicaSet]:
-        """Rebuilds the ReplicaSets of a dump that holds only a Deployment and its pods."""
+    def _restore_missing(self, owner: Deployment, template: Json | None) -> list[ReplicaSet]:
+        """Rebuilds the ReplicaSets of a dump that holds only a Deployment and its pods, made from that template."""
         sizes: Counter[tuple[str, str]] = Counter()
         for pod in self.server.all(kinds.POD).values():
             if pod.metadata.namespace != owner.metadata.namespace or not is_active(pod):
@@ -140,7 +147,7 @@ class DeploymentController(WorkloadController[Deployment]):
             elif (record := DETACHED.read(pod)) and record.replica_set == replica_set_name(owner.name, record.hash):
                 sizes[record.hash, record.replica_set_uid] += 0  # it may be put back
         bodies = (
-            merged(self._replica_set(owner, suffix), {"metadata": {"uid": uid}, "spec": {"replicas": size}})
+            merged(self._replica_set(owner, suffix, template), {"metadata": {"uid": uid}, "spec": {"replicas": size}})
             for (suffix, uid), size in sizes.most_common()
         )
         return [self.server.restore(REPLICA_SET, body, WORKLOADS) for body in bodies]
