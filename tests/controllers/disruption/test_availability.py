@@ -12,6 +12,7 @@ from nodesmith.kube.port import ApiError, Refused
 from nodesmith.planning.rules.detached import has_record, putting_back
 from nodesmith.sim.cluster.kubelets import HOLDS_LOCK
 from tests.support import manifests as m
+from tests.support.controllers.gates import GATED
 from tests.support.controllers.layouts import Layout, frozen_pool
 from tests.support.controllers.moves import ONLY_S4, names, oversized
 from tests.support.controllers.world import virtual
@@ -509,3 +510,14 @@ async def test_a_pod_that_cannot_be_put_back_goes_once_its_replica_set_wants_non
     world.scale("web", 0)
     await world.run(seconds=25)
     assert not world.pods()
+
+
+@pytest.mark.parametrize(("other_pools", "fewest"), [([], 0), ([frozen_pool("other")], 1)])
+@virtual
+async def test_a_static_pool_at_its_limit_waits_for_a_successor_only_if_that_can_have_a_node(other_pools, fewest):
+    static = frozen_pool("fixed", replicas=1, limits={"nodes": "1"}, template={"expireAfter": "10m"})
+    world = Layout(static, settings=GATED)
+    await world.run(minutes=2)
+    world.apply(m.deployment("web", 1), *other_pools)
+    await world.run(minutes=11)
+    assert (min(ready_counts(world)), len(world.evictions), len(world.running())) == (fewest, 1, 1)

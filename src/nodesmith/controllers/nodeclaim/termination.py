@@ -32,7 +32,7 @@ from nodesmith.controllers.runtime.queue import WorkQueue
 from nodesmith.controllers.runtime.requests import all_of, edit, fetch, remove_finalizer
 from nodesmith.kube.port import NotFound
 from nodesmith.planning.nodes.drift import has_time_for_successors
-from nodesmith.planning.provisioning.static_pools import is_full
+from nodesmith.planning.provisioning.static_pools import awaits_its_own_node
 from nodesmith.planning.rules.departures import Departure, DrainTerms
 from nodesmith.planning.rules.drain import (
     DrainStep,
@@ -127,8 +127,10 @@ class NodeEvacuator:
             return []
         now, forced = self._ctx.clock.now(), step.timed_out and settings.on_drain_timeout == FORCE
         store, patient = self._ctx.store, 2 * (now - drainer.tainted_at) < settings.drain_timeout
-        full = (pool := store.get(NODE_POOL, claim.pool_name)) and is_full(pool, store.claims_in(pool.name))
-        obstacle = "its static pool is at its limit, and can launch no node until this one has gone" if full else ""
+        siblings = (other for pod in step.evict for other in self._replicas.siblings_of(pod))
+        pool = store.get(NODE_POOL, claim.pool_name)
+        stuck = pool and awaits_its_own_node(pool, store.all(NODE_CLAIM), siblings, now)
+        obstacle = "its static pool is at its limit, and can launch no node until this one has gone" if stuck else ""
         departures = self._replicas.departures(DrainTerms(patient=patient, obstacle=obstacle))
         return departures.pace(step, now, may_wait=not forced)
 

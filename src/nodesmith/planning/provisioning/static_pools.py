@@ -1,16 +1,17 @@
 """Keeps each static pool at its number of replicas."""
 
 import math
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 
 import numpy as np
 
 from nodesmith.api import keys
+from nodesmith.api.core.pods import Pod
 from nodesmith.api.core.quantity import NODES
-from nodesmith.api.karpenter import DRIFTED, NodeClaim, NodePool
+from nodesmith.api.karpenter import DRIFTED, INITIALIZED, NodeClaim, NodePool
 from nodesmith.api.reasons import Reason
 from nodesmith.api.validation import pool_problems
 from nodesmith.cluster.model import Cluster
@@ -31,6 +32,7 @@ from nodesmith.planning.rules.eviction import do_not_disrupt
 from nodesmith.planning.rules.records import is_marked, running_backoff
 from nodesmith.planning.rules.rolls import halt_of
 
+LAUNCHED_WITHIN = timedelta(seconds=30)  # of its creation, for a pod that any pool can host
 LAUNCHES_PER_PLAN = 100
 
 
@@ -81,12 +83,19 @@ def headroom_refusal(cluster: Cluster, pool: NodePool) -> Reason | None:
     return Reason("LimitReached", message, f"nodepool/{pool.name}", fix=f"{fix} above spec.replicas")
 
 
-def is_full(pool: NodePool, claims: Collection[NodeClaim]) -> bool:
-    """Whether a static pool lacks a node that it can launch only once a deleted one has gone."""
+def awaits_its_own_node(pool: NodePool, claims: Collection[NodeClaim], pods: Iterable[Pod], now: datetime) -> bool:
+    """Whether one of the pods can have no node until a deleted one of this static pool has gone.
+
+    `claims` are those of every pool, since another may have launched for it.
+    """
     if pool.spec.replicas is None or pool_problems(pool):
         return False
-    staying = sum(not claim.deleting for claim in claims)
-    return staying < pool.spec.replicas and len(claims) >= limits_of(pool).get(NODES, math.inf)
+    own = [claim for claim in claims if claim.pool_name == pool.name]
+    short = sum(not claim.deleting for claim in own) < pool.spec.replicas
+    starting = any(not (claim.deleting or claim.status.is_true(INITIALIZED)) for claim in claims)
+    if starting or not short or len(own) < limits_of(pool).get(NODES, math.inf):
+        return False
+    return any(pod.unschedulable and (pod.metadata.creation_timestamp or now) < now - LAUNCHED_WITHIN for pod in pods)
 
 
 def launches_for(cluster: Cluster, pool: NodePool, policy: Policy, count: int) -> tuple[list[Launch], Reason | None]:

@@ -109,6 +109,8 @@ class Departures:
 
     def of(self, pod: Pod, *, may_wait: bool = True) -> Departure:
         """Returns how the pod would leave if it were the next to go."""
+        if pod.detached_from and self._terms.obstacle:
+            return Departure(pod, goes_down=self._terms.obstacle)
         if pod.detached_from:
             siblings = (other for other in self._replicas_of(workload_of(pod)).active if not other.detached_from)
             return Departure(pod, Reason(REPLICA_STARTING, awaited_by(pod, siblings), f"pod/{pod.key}"))

@@ -100,6 +100,10 @@ class DowntimeChecker(Checker, promise="Does no harm"):
             return None
         if claim.deleted_at is None:
             return claim if claim.move else None
+        pools = record.recent_pools(claim.pool_name)
+        capped = any(pool.spec.replicas is not None and pool.spec.limits for pool in pools)
+        if capped and any(other.unschedulable for other in record.pods.values()):
+            return None  # a static pool's limit counts this node, so a successor may be waiting for it to go
         chosen = claim.move or rules.expired(claim.latest, claim.latest.metadata.deletion_timestamp or LONG_AGO)
         return claim if chosen and claim.removed and keys.INTERRUPTED not in claim.latest.metadata.annotations else None
 

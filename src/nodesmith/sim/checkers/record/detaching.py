@@ -42,7 +42,6 @@ def surely_detachable(record: ClusterHistory, pod: Pod, claim: TrackedClaim) -> 
         or any(_names_hash(selector) for obj in record.surroundings.values() for selector in _selectors_of(obj))
         or any(key not in record.volume_claims for key in pod.claim_keys)
         or affinity.pod_affinity.required
-        or any(pool.spec.replicas is not None and pool.spec.limits for pool in record.recent_pools(claim.pool_name))
         or was_denied(record, pod)
     )
 
