@@ -87,3 +87,14 @@ def test_a_young_nodes_unknown_taint_is_waited_out_only_until_it_has_had_a_workl
     if history == "past pod":
         claim["status"]["lastPodEventTime"] = model.stamp(-60)
     assert len(plan_for(claim, node, pods, model.replicas("web", 1)).launches) == launches
+
+
+@pytest.mark.parametrize(("ready", "held", "launches"), [(False, True, 0), (False, False, 1), (True, True, 1)])
+def test_a_stopping_pod_repels_for_as_long_as_its_dead_node_is_held(ready, held, launches):
+    apart = {"affinity": m.apart_from("web", keys.ZONE), "nodeSelector": {keys.ZONE: "za"}}
+    old, successor = model.replicas("web", 2, **apart)
+    keeper = model.replicas("db", int(held), annotations={keys.DO_NOT_DISRUPT: "true"})
+    claim, node, *pods = model.ready_node("a", pods=[model.deleting(old, -600), *keeper])
+    node["status"]["conditions"] = [{"type": "Ready", "status": "True" if ready else "Unknown"}]
+    cluster = model.build(model.deleting(claim), model.deleting(node), pods, successor)
+    assert len(plan_for(cluster).launches) == launches

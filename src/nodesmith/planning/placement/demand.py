@@ -146,6 +146,8 @@ def _displace(cluster: Cluster, node: NodeState, stalled: _StalledPdbs) -> Itera
         last_call = last_call_of(node.claim)
         queued = (pod for pod in pods if queued_behind(held.values(), pod, last_call))
         held |= {pod.key: pod for pod in queued if not _is_forced_soon(cluster, node, pod)}
+    if held and is_not_ready(node):  # with no kubelet to end them, stopping pods last as long as the node
+        held |= {state.pod.key: state.pod for state in node.workloads if state.pod.deleting}
     for state in node.pods.values():
         pod = state.pod
         if pod.is_workload and pod.key not in held:
