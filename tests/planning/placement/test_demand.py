@@ -96,5 +96,4 @@ def test_a_stopping_pod_repels_for_as_long_as_its_dead_node_is_held(ready, held,
     keeper = model.replicas("db", int(held), annotations={keys.DO_NOT_DISRUPT: "true"})
     claim, node, *pods = model.ready_node("a", pods=[model.deleting(old, -600), *keeper])
     node["status"]["conditions"] = [{"type": "Ready", "status": "True" if ready else "Unknown"}]
-    cluster = model.build(model.deleting(claim), model.deleting(node), pods, successor)
-    assert len(plan_for(cluster).launches) == launches
+    assert len(plan_for(model.deleting(claim), model.deleting(node), pods, successor).launches) == launches

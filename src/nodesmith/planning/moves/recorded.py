@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import filterfalse
 
 from nodesmith.api import keys
 from nodesmith.api.annotations import MOVE, MoveRecord
@@ -16,6 +17,7 @@ from nodesmith.api.karpenter import DRIFTED, EMPTY
 from nodesmith.cluster.model import Cluster
 from nodesmith.cluster.state import NodeState
 from nodesmith.planning.moves.move import Move
+from nodesmith.planning.rules.drain import keeps_its_name
 from nodesmith.planning.rules.records import owners_on, running_backoff
 
 MOST_AVOIDED = 200  # every source has a copy of the record
@@ -108,7 +110,9 @@ def _with_pods(move: Move, record: MoveRecord, young: Sequence[Pod], has: Counte
     lost = Counter({uid: pods - has[uid] + made[uid] for uid, pods in had.items()})
     lost.update({uid: made[uid] + 1 for pod in resident if (uid := owner_of(pod)) and uid not in had})
     successors = _take(young, lost) if move.evicting else []
-    stopping = _take([pod for pod in resident if pod.deleting], lost) if move.evicting else []
+    deleted = [pod for pod in resident if pod.deleting and move.evicting]
+    # A pod that keeps its name has no successor while it is there, whatever its owner's other pods have done.
+    stopping = [*filter(keeps_its_name, deleted), *_take(list(filterfalse(keeps_its_name, deleted)), lost)]
     pods = tuple({pod.metadata.uid: pod for pod in (*resident, *successors)}.values())
     drains = record.drains or move.evicting or (move.reason != EMPTY and bool(pods))
     return replace(
