@@ -39,6 +39,7 @@ class DowntimeChecker(Checker, promise="Does no harm"):
         self._disturbed_at: dict[str, datetime] = {}  # likewise, when it was edited, or lost a replica otherwise
         self._unexplained: dict[str, tuple[datetime, Pod]] = {}  # by UID
         self._allowed_at: dict[str, datetime] = {}  # by PDB, when it last allowed an eviction
+        self._ready_at: dict[str, datetime] = {}  # by UID, for the pods that became Ready during the run
         self._set_out_last = ""  # a UID
 
     def changed(self, change: ApiChange) -> None:
@@ -110,6 +111,8 @@ class DowntimeChecker(Checker, promise="Does no harm"):
     def _is_settled(self, pod: Pod) -> bool:
         """Whether the controller has had time to see all that others did to the pod's workload."""
         record = self.record
+        if record.now - self._ready_at.get(pod.metadata.uid, LONG_AGO) < rules.ROUNDING:
+            return False  # it took the pod for one that is not Ready
         return max(self._disturbed_at.get(workload_of(pod), LONG_AGO), record.rules_changed_at) < record.known_until
 
     def _goes_too_soon(self, pod: Pod, claim: TrackedClaim, verb: str) -> bool:
@@ -180,6 +183,10 @@ class DowntimeChecker(Checker, promise="Does no harm"):
             if way := next((way for way in ways if way.successor is None and _may_succeed(pod, way.pod)), None):
                 way.successor, way.since = pod, now
             return
+        if new is None:
+            self._ready_at.pop(old.metadata.uid, None)
+        elif new.ready and not old.ready:
+            self._ready_at[new.metadata.uid] = now
         for way in list(ways):
             put_back = way.pod.metadata.uid == pod.metadata.uid and old.detached_from and pod.controller
             if put_back or (way.successor and way.successor.key == pod.key and (pod.ready or not stays)):

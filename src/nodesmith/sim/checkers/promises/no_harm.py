@@ -310,18 +310,22 @@ class ReplicaSpreadChecker(Checker, promise="Does no harm"):
     """Reports fences that crowd a workload's new replicas onto one node, or into one zone."""
 
     def start(self) -> None:
-        self._fenced: set[str] = set()
+        self._fenced: dict[str, datetime] = {}  # since when
         self._crowded: dict[tuple[str, str, str], list[Pod]] = defaultdict(list)  # by owner, topology key and domain
 
     def changed(self, change: ApiChange) -> None:
         if isinstance(node := change.new or change.old, Node):
-            fenced = change.new is not None and among(FENCE_TAINT, node.spec.taints)
-            (self._fenced.add if fenced else self._fenced.discard)(node.name)
+            if change.new is not None and among(FENCE_TAINT, node.spec.taints):
+                self._fenced.setdefault(node.name, self.record.now)
+            else:
+                self._fenced.pop(node.name, None)
 
     def bound(self, pod: Pod, replica: TrackedReplica | None) -> None:
         record = self.record
         if not self._fenced or pod.spec.node_name in self._fenced or (replica and replica.move):
             return
+        if max(self._fenced.values()) < record.resumed_at > record.known_until:
+            return  # a controller that was killed has left them, and the next has had no time to take them down
         owner, host = pod.controller, record.nodes.get(pod.spec.node_name)
         steered = pod.is_workload and rules.is_plain(pod) and not tolerated(FENCE_TAINT, pod.spec.tolerations)
         if not (owner and host and steered):
