@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from nodesmith.api import keys, kinds
+from nodesmith.api.core.pods import workload_of
 from nodesmith.controllers.runtime.context import Settings
 from nodesmith.sim.checkers.suite import CheckerSuite
 from nodesmith.sim.cluster.cluster import SimCluster
@@ -210,8 +211,12 @@ class _Run:
         if not claimed == running == joined:
             yield f"claims, instances and nodes disagree on {sorted((claimed ^ running) | (running ^ joined))}"
         yield from (f"the cluster refuses {what}: {why}" for what, why in cluster.refusals.items())
+        unbound = {workload_of(pod) for pod in cluster.all(kinds.POD) if not pod.spec.node_name}
+        going = {node.name for node in cluster.all(kinds.NODE) if node.deleting}
         for pod in cluster.all(kinds.POD):
-            if keys.DETACHED in pod.metadata.annotations and not pod.deleting:
+            # On a deleted node it waits for its successor's node until a later deadline, which the checkers time.
+            waits = pod.spec.node_name in going and workload_of(pod) in unbound
+            if keys.DETACHED in pod.metadata.annotations and not (pod.deleting or waits):
                 yield f"pod {pod.key} is still detached"
             if pod.spec.node_name in self.users.unhealthy_for_good:
                 continue  # the checkers say whether its node may stay
