@@ -120,5 +120,6 @@ def test_the_labels_of_eks_auto_mode_are_left_alone(check):
 
 def test_what_was_not_understood_is_said(check):
     warnings = []
-    assert check(m.custom("postgresql.cnpg.io/v1", "Cluster", "db"), warn=warnings.append) == []
+    (notice,) = check(m.custom("postgresql.cnpg.io/v1", "Cluster", "db"), warn=warnings.append)
+    assert (notice.code, notice.object) == ("NotUnderstood", "cluster/db")
     assert warnings[0].endswith("left out: Cluster.postgresql.cnpg.io db")

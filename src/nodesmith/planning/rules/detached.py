@@ -6,11 +6,11 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from nodesmith.api import keys
-from nodesmith.api.annotations import BACKOFF, DETACHED, DetachRecord
+from nodesmith.api.annotations import BACKOFF, DETACHED, MOVE, DetachRecord
 from nodesmith.api.core.duration import format_duration
 from nodesmith.api.core.pods import TEMPLATE_HASH, Pod
 from nodesmith.api.core.workloads import Deployment
-from nodesmith.api.karpenter import NodeClaim
+from nodesmith.api.karpenter import DRIFTED, NodeClaim
 from nodesmith.api.kinds import DEPLOYMENT, REPLICA_SET
 from nodesmith.api.meta import Json, OwnerReference
 from nodesmith.planning.rules.eviction import termination_deadline
@@ -118,7 +118,9 @@ def deadline_of(pod: Pod, siblings: Iterable[Pod], claim: NodeClaim | None) -> d
     On a deleted node that means an outage, so its successor's wait for a node does not count there.
     """
     record, successor = DETACHED.read(pod), _successor(pod, siblings)
-    if not (record and successor and claim and claim.deleting):
+    # A node that keeps its pool above its limit goes with no replacement, so there may be none to wait for.
+    replaced = (move := MOVE.read(claim)) is None or move.reason == DRIFTED
+    if not (record and successor and claim and claim.deleting and replaced):
         return record.deadline if record else None
     if bound := _bound_at(successor):
         return record.deadline + max(bound - record.since, timedelta(0))
