@@ -87,7 +87,8 @@ def start(plane, release, values, environment):
 def shows_something(prometheus, target):
     """Under some choice of job, with the labels of its legend. A count of what has happened must be above 0."""
     legend = set(re.findall(r"\{\{(\w+)\}\}", target.get("legendFormat", "")))
-    counts = "increase(" in target["expr"] and "rebuys" not in target["expr"]
+    harm = any(name in target["expr"] for name in ("rebuys", "downtime"))  # which must not happen
+    counts = "increase(" in target["expr"] and not harm
     chosen = {"nodepool": VARIABLES["nodepool"]["allValue"], "__range": "6h", "__rate_interval": "10m"}
     return any(
         legend <= labels.keys() and (value > 0 or not counts)

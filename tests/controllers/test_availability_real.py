@@ -233,7 +233,7 @@ async def no_pod_is_detached_from_its_volume_or_from_what_selects_its_hash(t):
     await t.until(lambda: len(t.pods) == 5)
     labels = {pod.metadata.labels["app"]: pod.metadata.labels for pod in t.pods}
     await t.create(
-        m.service(**labels["service"]),
+        m.service("service", **labels["service"]),
         pdb("budget", selector={"matchLabels": labels["budget"]}, maxUnavailable=1),
         named("NetworkPolicy", "policy", {"podSelector": {"matchLabels": labels["policy"]}}, "networking.k8s.io/v1"),
     )

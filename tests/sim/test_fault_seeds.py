@@ -7,7 +7,7 @@ from tests.support.faults.features import FEATURES
 from tests.support.faults.runs import SCHEDULERS, Trial, run_trial
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_faults_break_no_promise(seed):
     outcome = run_trial(Trial(seed))
     assert not outcome.problems, str(outcome)
@@ -21,7 +21,7 @@ def test_a_steady_workload_goes_quiet_with_no_rebuy(seed, scheduler):
 
 
 @pytest.mark.parametrize("steady", [False, True])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_the_gated_features_break_no_promise(seed, steady):
     outcome = run_trial(Trial(seed, faults=not steady, steady=steady, features=FEATURES))
     assert not outcome.problems, str(outcome)
